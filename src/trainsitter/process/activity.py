@@ -77,6 +77,10 @@ def of_thread(pid: int, thread: int) -> Activity:
     return Activity(cpu, *_io_counters(pid, f"task/{thread}/io"), wakes=wakes)
 
 
+def _is_runnable(pid: int, thread: str) -> bool:
+    return table.read(pid, f"task/{thread}/stat").rpartition(b") ")[2].startswith(b"R")
+
+
 class UnhinderedClock:
     """Counts the time in which a process could have worked, leaving out what it spent waiting for a CPU."""
 
@@ -87,7 +91,7 @@ class UnhinderedClock:
         self._pid = pid
         self._read_at = time.monotonic()
         self._threads = self._read_threads()
-        self._was_runnable = False
+        self._was_runnable = _is_runnable(pid, str(pid))
 
     def _read_threads(self) -> dict[str, tuple[float, float]]:
         try:
@@ -95,19 +99,23 @@ class UnhinderedClock:
         except OSError:
             return {}
 
-    def advance(self, *, runnable: bool) -> None:
-        """Add the time since the last call. `runnable` is the present state of the main thread."""
+    def advance(self) -> None:
+        """Add the time since the last call."""
+        main = str(self._pid)
         before, self._threads = self._threads, self._read_threads()
         earlier, self._read_at = self._read_at, time.monotonic()
+        was_runnable, self._was_runnable = self._was_runnable, _is_runnable(self._pid, main)
         spent = {
             thread: (ran - before[thread][0], waited - before[thread][1])
             for thread, (ran, waited) in self._threads.items()
             if thread in before and ran
         }
-        free = self._read_at - earlier - max((waited for _, waited in spent.values()), default=0.0)
-        # The kernel counts a wait only once it is over, and may not count one for a cgroup's quota at all.
-        if runnable and self._was_runnable and (main := spent.get(str(self._pid))):
-            free = main[0]
-        self._was_runnable = runnable
         self.active_periods += any(ran > 0 for ran, _ in spent.values())
-        self.seconds += max(0.0, free)
+        # The kernel counts a wait only once it is over, and may not count one for a cgroup's quota at all.
+        if any(ran == 0 and _is_runnable(self._pid, thread) for thread, (ran, _) in spent.items()):
+            return  # That thread may hold the GIL, or do the work for which the others wait.
+        if was_runnable and self._was_runnable and main in spent:
+            self.seconds += spent[main][0]
+        else:
+            longest_wait = max((waited for _, waited in spent.values()), default=0.0)
+            self.seconds += max(0.0, self._read_at - earlier - longest_wait)

@@ -112,7 +112,7 @@ class IdleDetector:
     def _advance_clocks(self, watched: list[ProcessSnapshot]) -> None:
         for process in watched:
             if process.pid in self._clocks:
-                self._clocks[process.pid].advance(runnable=process.state == "R")
+                self._clocks[process.pid].advance()
             else:
                 self._clocks[process.pid] = UnhinderedClock(process.pid)
         self.quiet_for = min(self._clocks[process.pid].seconds for process in watched)
