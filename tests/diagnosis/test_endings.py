@@ -174,3 +174,9 @@ def test_the_evidence_says_which_pid_is_the_launchers(rules):
 def test_long_training_after_the_only_process_died_is_a_rerun(judge, line, steps, prefix, outcome):
     progress = "".join(line.format(step) + "\n" for step in range(1, steps))
     assert judge(traceback("KeyError: 'a'", prefix) + progress).outcome == outcome
+
+
+@pytest.mark.parametrize(("program", "cause"), [("train.py", "config"), ("evaluate.py", "user_code")])
+def test_refused_arguments_after_a_crash_are_a_rerun_only_of_the_same_script(judge, program, cause):
+    refusal = f"usage: {program} [-h] [--lr LR]\n{program}: error: the rate must be positive\n"
+    assert judge(traceback("KeyError: 'a'") + refusal).cause == cause
