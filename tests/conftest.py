@@ -16,8 +16,10 @@ from trainsitter.guard import STRICT_MODE_VARIABLE
 
 
 @pytest.fixture(scope="session")
-def cache_folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("cache")
+def cache_folder(tmp_path_factory, worker_id):
+    """The workers of one run share it, since compiling the rules takes seconds."""
+    own = tmp_path_factory.getbasetemp()
+    return (own if worker_id == "master" else own.parent) / "cache"
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -78,6 +78,7 @@ def test_a_timed_call_that_hangs_raises_and_does_not_delay_the_exit():
     assert "TimeoutError" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
 
 
+@pytest.mark.slow
 def test_strict_mode_fails_a_test_whose_child_process_swallowed_an_error_in_a_thread():
     shutil.copy(ROOT / "tests/conftest.py", ".")
     child = """

@@ -96,6 +96,7 @@ def test_the_readers_own_secrets_change_nothing(cli, monkeypatch):
     assert "refused" in report and report == with_empty_environment("report", "--markdown")
 
 
+@pytest.mark.slow
 def test_a_run_without_marks_is_masked_with_what_the_reader_knows(cli, monkeypatch):
     run = leak(cli, monkeypatch)
     Path("home/runs", run, "attempt-1/output.secrets").unlink()

@@ -165,6 +165,7 @@ def test_a_silent_loop_on_one_line_is_moving(cli):
     assert "No hang: the job is moving" in cli("stacks", "--pid", pid_in("pid"), "--watch=1s").stdout
 
 
+@pytest.mark.slow
 def test_a_parent_that_only_polls_its_working_child_is_moving(cli):
     script(
         "import os\nopen('pid', 'w').write('1')\nwhile True:\n    sum(range(9999))\n    sum(range(9999))\n", "child.py"
@@ -180,6 +181,7 @@ def test_a_parent_that_only_polls_its_working_child_is_moving(cli):
     assert cli.json("stacks", "--pid", parent.pid)["verdict"]["cause"] == "none"
 
 
+@pytest.mark.slow
 def test_a_rank_that_waits_for_another_host_is_not_called_hung(cli):
     code = SLEEPS.replace("time.sleep(999)", "def all_reduce(): time.sleep(999)\n    all_reduce()")
     start([*script(code), "pid", "NONE"], env=os.environ | {"RANK": "1", "WORLD_SIZE": "2"})
@@ -205,6 +207,7 @@ def test_a_stuck_job_is_placed_with_its_secrets_masked_and_is_never_woken(cli):
     assert job.num_ctx_switches() == switches
 
 
+@pytest.mark.slow
 def test_bad_input_is_explained(cli):
     ended, sleep = start(["true"]), start(["sleep", "999"])
     ended.wait()

@@ -24,6 +24,7 @@ def edit_run(run_id, **fields):
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
+@pytest.mark.slow
 def test_a_run_has_one_shape_everywhere(cli):
     verdict = cli.verdict(script("print('step 7 loss 0.25'); 1 / 0"), "--project", "p")
     run = cli.last()
@@ -36,6 +37,7 @@ def test_a_run_has_one_shape_everywhere(cli):
     assert cli.json("diagnose", f"home/runs/{run['id']}")["location"] == verdict["location"]
 
 
+@pytest.mark.slow
 def test_a_run_records_its_origin_and_no_secret(cli, monkeypatch):
     git = ["git", "-c", "user.name=a", "-c", "user.email=a@example.com"]
     subprocess.run([*git, "init", "-q"], check=True)
@@ -69,6 +71,7 @@ def test_naming_runs(cli):
     assert missing.returncode == 2 and len(missing.stderr.splitlines()) == 1
 
 
+@pytest.mark.slow
 def test_unreadable_and_newer_runs_do_not_break_ls(cli):
     for _ in range(3):
         cli("run", "--", "true")
@@ -82,6 +85,7 @@ def test_unreadable_and_newer_runs_do_not_break_ls(cli):
     assert cli("rm", corrupt).returncode == 0
 
 
+@pytest.mark.slow
 def test_logs_filters(cli):
     cli("run", "--", "printf", r"[rank0]: a\n[default1]:b\n[rank1]: c\n[rank10]: d\nplain\n")
     assert cli("logs", "--rank", "1").stdout == "[default1]:b\n[rank1]: c\n"
@@ -139,6 +143,7 @@ def test_a_run_on_another_host_is_lost_once_it_falls_silent(cli):
     assert cli.last()["state"] == "lost"
 
 
+@pytest.mark.slow
 def test_rerun_restores_folder_options_and_tuning(cli):
     Path("work").mkdir()
     job = ["sh", "-c", "pwd; echo $NCCL_DEBUG; exit 3"]
@@ -148,6 +153,7 @@ def test_rerun_restores_folder_options_and_tuning(cli):
     assert [run["name"] for run in cli.json("ls")] == ["again", "again"]
 
 
+@pytest.mark.slow
 def test_rm_by_age(cli):
     cli("run", "--", "true")
     old = cli.last()["id"]
@@ -231,6 +237,7 @@ def test_completion_in_bash(cli):
     ]
 
 
+@pytest.mark.slow
 def test_python_run():
     verdict = trainsitter.run(script("raise KeyError('lr')"))
     assert isinstance(verdict, trainsitter.Verdict)
@@ -270,6 +277,7 @@ def test_our_clock_alone_does_not_make_a_run_elsewhere_lost(cli, monkeypatch):
     assert Store(Path("home")).get(run_id).state == "running"
 
 
+@pytest.mark.slow
 def test_a_name_outranks_the_start_of_an_id(cli):
     cli("run", "--run-id=7bq4k2ma", "--", "true")
     cli("run", "--name=7b", "--", "true")

@@ -120,6 +120,7 @@ def test_the_packages_are_the_scripts_and_not_its_launchers(cli):
     assert stored["packages"] == {"tiny": "0.1"}
 
 
+@pytest.mark.slow
 def test_an_edit_counts_once_however_git_holds_it(cli):
     job = script(TRAIN, "train.py")
     for name in ("model.py", "gone.py", "data.py"):
@@ -152,6 +153,7 @@ def test_pythons_own_library_on_the_import_path_is_not_the_jobs_code(cli, tmp_pa
     assert {Path(path).name for path in json.loads(stored.read_text())["code"]["files"]} == {"train.py", "layers.py"}
 
 
+@pytest.mark.slow
 def test_an_edit_in_an_editable_package(cli, tmp_path):
     venv.create("env", symlinks=True)
     (source := tmp_path / "library").mkdir()
@@ -190,6 +192,7 @@ def test_the_baseline_is_the_same_job_whatever_its_flags(cli):
     assert since == f"Since {first}, which succeeded: 1 file changed (other.py); --fast absent → given; --lr 1 → 2."
 
 
+@pytest.mark.slow
 def test_a_failure_that_got_further_is_a_baseline(cli):
     job = script("import sys; print(f'step {open(\"steps\").read()} loss 1'); sys.exit(1)")
     lines = []
@@ -200,6 +203,7 @@ def test_a_failure_that_got_further_is_a_baseline(cli):
     assert lines[2].endswith("which reached step 20: code, packages, variables and command are the same.")
 
 
+@pytest.mark.slow
 def test_a_run_without_provenance_compares_by_its_commit(cli, monkeypatch):
     job = script(TRAIN, "train.py")
     Path("model.py").write_text("size = 1")

@@ -38,6 +38,7 @@ def test_a_slip_gets_the_right_advice(cli, typed, advice):
     assert advice in cli(*typed.split()).stderr
 
 
+@pytest.mark.slow
 def test_a_sweeps_id_is_known_as_one_and_ls_tells_its_runs_apart(cli):
     cli("pause")
     cli("submit", "--sweep=lr=0.1,0.2", "--", "echo", "{lr}")
@@ -45,11 +46,13 @@ def test_a_sweeps_id_is_known_as_one_and_ls_tells_its_runs_apart(cli):
     assert "echo lr=0.2" in cli("ls").stdout
 
 
+@pytest.mark.slow
 def test_diagnose_takes_a_run(cli):
     cli("run", "--", *script("open('/data/shard-7')"))
     assert cli.json("diagnose", "last")["summary"] == "/data/shard-7 is missing"
 
 
+@pytest.mark.slow
 def test_a_nan_that_transformers_prints_as_zero_does_not_look_like_convergence(cli):
     done = cli("run", "--", *script(TRANSFORMERS_NAN))
     assert "first seen at step 5" in done.stderr and cli.last()["metrics"]["loss"] is None

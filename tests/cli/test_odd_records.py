@@ -107,6 +107,7 @@ def test_the_dashboard_names_odd_records(cli, odd_home):
     assert "id=sound" in page and "run wrong-metrics " in page
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damaged_first", [True, False], ids=["before wait", "during wait"])
 def test_wait_and_the_dispatcher_go_on_past_an_empty_record(cli, monkeypatch, damaged_first):
     monkeypatch.setenv("TRAINSITTER_SLOTS", "1")

@@ -325,6 +325,7 @@ def test_a_mistake_in_own_rules_is_explained(cli, fields, complaint):
     assert done.returncode == 2 and complaint in done.stderr and "mine.toml" in done.stderr
 
 
+@pytest.mark.slow
 def test_each_groups_by_cause_and_points_at_a_host(cli):
     Path("jobs").mkdir()
     for job, (host, code) in enumerate([("node07", -11), ("node07", -9), ("node02", -11), ("node07", -11)]):

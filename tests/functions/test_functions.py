@@ -150,6 +150,7 @@ def test_remote_bare_and_with_options(cli):
         remote(retrys=1)
 
 
+@pytest.mark.slow
 def test_a_scripts_functions_and_its_neighbours():
     Path("project").mkdir()
     Path("project/helper.py").write_text("def double(x): return 2 * x")
@@ -197,6 +198,7 @@ def test_with_no_exception_to_bring(fault, options, cause):
     assert copy.verdict.exit_code != 0
 
 
+@pytest.mark.slow
 def test_what_would_not_pickle_is_named(cli):
     class Stubborn(Exception):
         def __reduce_ex__(self, protocol):

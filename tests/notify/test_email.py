@@ -21,6 +21,7 @@ from trainsitter.notify.message import Message, Undelivered
 without_sendmail = pytest.mark.skipif(email._sendmail() is not None, reason="this machine has sendmail")
 
 
+@pytest.mark.slow
 def test_one_mail_with_the_answer_in_its_subject(cli, mail):
     Path("results.csv").write_text("a,b\n")
     Path("huge.bin").write_bytes(bytes(200_000))
@@ -110,6 +111,7 @@ def test_beyond_loopback_a_certificate_is_verified_unless_that_is_declined(local
     assert len(local_mail.mails) == 1
 
 
+@pytest.mark.slow
 @without_sendmail
 def test_a_local_mail_server_needs_no_setting(cli, local_mail, monkeypatch):
     monkeypatch.setenv("TRAINSITTER_LOCAL_SMTP", local_mail.url)

@@ -59,6 +59,7 @@ def test_ctrl_c_at_the_terminal_is_not_notified(web, options, events):
     assert [body["event"] for body in web.bodies] == events
 
 
+@pytest.mark.slow
 def test_an_argument_that_is_not_utf8_loses_no_message(cli, mail, web):
     cli("run", ME, f"--notify={web.url}", "--", "false", os.fsdecode(b"caf\xe9"))
     assert len(mail.mails) == 1 and web.bodies[0]["run"]["command"] == ["false", "caf?"]

@@ -18,6 +18,7 @@ from trainsitter.notify import http_client
 from trainsitter.notify.message import Undelivered
 
 
+@pytest.mark.slow
 def test_a_webhook_and_a_command_get_the_same_json(cli, web):
     cli("run", f"--notify={web.url}", "--notify=command:sh -c 'cat > got.json'", "--", *script(OOM))
     (body,) = web.bodies
@@ -33,6 +34,7 @@ def test_mail_through_an_endpoint(cli, web, monkeypatch):
     ]
 
 
+@pytest.mark.slow
 def test_heartbeats(cli, web):
     run = cli.start(
         "run",
@@ -87,6 +89,7 @@ def test_a_failure_names_its_cause_and_not_the_token(monkeypatch):
             http_client.request(f"{origin}/s3cr3t")
 
 
+@pytest.mark.slow
 def test_https_trusts_ssl_cert_file(monkeypatch):
     subprocess.run(
         "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=test -addext subjectAltName=IP:127.0.0.1",

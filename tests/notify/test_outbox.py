@@ -50,6 +50,7 @@ def test_retry_after_is_honoured_and_a_refusal_is_not_repeated(cli, web):
     assert [request["path"] for request in web.requests[2:]] == ["/b", "/b"]
 
 
+@pytest.mark.slow
 def test_only_recipients_that_were_put_off_get_it_again(cli, mail):
     mail.refuse = {"later@lab.example": ["451 greylisted"], "gone@lab.example": ["550 no such user"] * 9}
     cli("run", "--notify=me@lab.example,later@lab.example,gone@lab.example", "--", "true")

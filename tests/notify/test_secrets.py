@@ -13,6 +13,7 @@ from trainsitter import redact
 TOKEN = "hf_" + "a1" * 16
 
 
+@pytest.mark.slow
 def test_secrets_never_leave_and_a_jobs_text_stays_text(cli, mail, web, monkeypatch):
     monkeypatch.setenv("WANDB_API_KEY", "plain-value-123")
     Path("config.txt").write_text(f"token: {TOKEN}\n")
@@ -45,6 +46,7 @@ def test_secrets_in_their_usual_forms(text):
     assert redact.mask(harmless := "sort_key=name max_tokens=512 KeyError: 'x' bypass=1") == harmless
 
 
+@pytest.mark.slow
 def test_the_mailed_report_masks_what_html_escapes_and_whole_keys(cli, mail):
     key = "-----BEGIN PRIVATE KEY-----\\n" + "MIIEvQIBADANBg\\n" * 30 + "-----END PRIVATE KEY-----"
     job = script(f"import sys; print('{key}', sys.argv[2], sep='\\n', flush=True); raise KeyError(1)")

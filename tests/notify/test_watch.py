@@ -33,6 +33,7 @@ def test_watch_in_a_block_and_as_a_decorator(web):
     assert (second["subject"], second["verdict"]["location"]["line"]) == ("✗ second failed: KeyError", 9)
 
 
+@pytest.mark.slow
 def test_watch_leaves_it_to_a_supervisor_that_notifies(cli, web):
     job = [sys.executable, "-c", f"import trainsitter\nwith trainsitter.watch(notify='{web.url}'): 1 / 0"]
     cli("run", f"--notify={web.url}", "--", *job)

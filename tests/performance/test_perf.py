@@ -63,6 +63,7 @@ def test_a_run_that_was_not_sampled_says_so(cli):
     assert (cli.json("perf")["bottleneck"], cli.last()["performance"], cli.last()["goodput"]) == ("none", None, None)
 
 
+@pytest.mark.slow
 def test_sampling_leaves_the_switch_interval_as_it_was_in_a_child_forked_meanwhile(cli):
     job = """
         import os, sys, time

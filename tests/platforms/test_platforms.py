@@ -108,6 +108,7 @@ def sagemaker(setenv):
     setenv(TRAINING_JOB_NAME="sft-1", SAGEMAKER_BASE_DIR=Path("ml").absolute())
 
 
+@pytest.mark.slow
 def test_sagemaker(cli, sagemaker):
     assert cli("run", "--", *script("print('password=hunter22')\n" + FAILS)).returncode == 1
     failure = Path("ml/output/failure").read_text()
@@ -215,6 +216,7 @@ def test_modelarts_variables(cli, modelarts, setenv):
     }
 
 
+@pytest.mark.slow
 def test_modelarts_keeps_only_the_channels_of_version_1(cli, setenv):
     extra = {"name": "weights", "local_dir": "/w", "remote": {"obs": {"obs_url": "s3://b/w/"}}}
     data = {"name": "data_url", "local_dir": "/d", "remote": {"datasets": {"obs_url": "s3://b/d/", "id": "7"}}}
@@ -294,6 +296,7 @@ def test_setup_and_teardown(cli):
     assert cli("run", "--setup=exit 4", "--", "touch", "started").returncode == 125 and not Path("started").exists()
 
 
+@pytest.mark.slow
 def test_nproc_gives_torchruns_variables_and_a_log_a_rank(cli, gpus, setenv):
     setenv(CUDA_VISIBLE_DEVICES="2,5,6")
     seen = environments(cli, "--nproc=auto")
@@ -311,6 +314,7 @@ def test_nprocs_first_failure_stops_the_rest(cli, fault, code, cause):
     assert (verdict["exit_code"], verdict["cause"], verdict["culprit"]["rank"]) == (code, cause, 1)
 
 
+@pytest.mark.slow
 def test_nproc_passes_a_stop_on_and_knows_a_missing_command(cli):
     run = cli.start("run", "--nproc=2", "--", "sh", "-c", "trap 'echo bye; exit' TERM; echo hi; sleep 999 & wait")
     assert run.stdout.read(6) == "hi\nhi\n"
@@ -345,6 +349,7 @@ def test_slurms_host_lists():
     ]
 
 
+@pytest.mark.slow
 def test_the_uploaded_log_keeps_to_the_log_limit(cli, setenv):
     setenv(BATCH_JOB_ID="j", BATCH_TASK_CURRENT_INSTANCE="pod-0", DLS_USE_UPLOADER="1", DLS_UPLOAD_LOG_OBS_DIR="obs")
     job = ["sh", "-c", "for n in $(seq 30); do seq ${n}000 ${n}999; sleep 0.1; done"]

@@ -1,7 +1,11 @@
 """Reading the stacks of running threads must never crash the job."""
 
+import sys
+
 import pytest
 from support import script
+
+from trainsitter.probe import live_frames
 
 # Each collection runs a finalizer that lets go of the GIL, while the stacks that are being read grow and shrink.
 JOB = """
@@ -36,7 +40,14 @@ JOB = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("asked", "answer"), [("?", "stacks"), ("+", "stacks"), ("@0;", "sample")])
 def test_a_finalizer_cannot_free_a_stack_that_is_being_read(cli, asked, answer):
     done = cli("run", "--", *script(JOB), asked, answer)
     assert (done.returncode, done.stdout) == (0, "collects True\n")
+
+
+@pytest.mark.parametrize("has_gil", [True, False])
+def test_stacks_are_read_only_under_the_gil(monkeypatch, has_gil):
+    monkeypatch.setattr(sys, "_is_gil_enabled", lambda: has_gil, raising=False)
+    assert bool(live_frames.innermost_frames()) == has_gil

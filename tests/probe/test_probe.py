@@ -30,6 +30,7 @@ def where(verdict):
 SILENCED = "import os\nos.dup2(os.open(os.devnull, os.O_WRONLY), 2)\n"
 
 
+@pytest.mark.slow
 def test_it_needs_no_trainsitter_in_the_jobs_environment(cli):
     venv.create("bare")
     script(SILENCED + "{}['lr']")
@@ -54,6 +55,7 @@ def test_pythons_that_are_too_old_run_undisturbed(cli, version):
     assert (done.stdout, done.stderr) == ("1\n", "")
 
 
+@pytest.mark.slow
 def test_our_thread_causes_no_fork_warning_but_the_jobs_own_still_does(cli):
     python, fork = other_python("3.13"), "import os, threading\n{}\nif not os.fork(): os._exit(0)"
     assert cli("run", "--", python, "-W", "always", "-c", fork.format("")).stderr == ""
@@ -278,6 +280,7 @@ def test_a_rank_that_starts_after_the_first_has_failed_is_no_restart(cli):
     assert (verdict["exception"]["type"], verdict["culprit"]["rank"]) == ("KeyError", 0)
 
 
+@pytest.mark.slow
 def test_our_frames_stay_out_of_an_older_pythons_traceback(cli):
     done = cli("run", "--", other_python("3.10"), "-c", "import os; os.waitpid(-1, 0)")
     assert "ChildProcessError" in done.stderr and "patching.py" not in done.stderr

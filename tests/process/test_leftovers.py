@@ -20,6 +20,7 @@ ESCAPERS = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", [0, 1])
 def test_nothing_is_left_and_what_we_end_is_named(cli, code):
     done = cli("run", "--grace", "0.5", "--", *script(ESCAPERS), code)

@@ -29,6 +29,7 @@ def test_a_signal_reaches_the_job_once(cli, number, wrapper):
     assert (run["state"], run["cause"]) == (("stopped", "cancelled") if number in STOPPING else ("succeeded", "none"))
 
 
+@pytest.mark.slow
 def test_a_script_that_forwards_is_left_to_do_so(cli):
     wrapper = """"$@" & child=$!; trap 'sleep .2; kill -TERM $child' TERM; wait; wait"""
     job = cli.start("run", "--", "bash", "-c", wrapper, "bash", *script(COUNTER))
@@ -177,6 +178,7 @@ def test_detach_reports_a_command_that_cannot_start(cli):
     assert "command not found" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_killed_canary_does_not_swallow_the_next_signal(cli):
     job = cli.start("run", "--", *script(COUNTER))
     job.stdout.readline()

@@ -61,6 +61,7 @@ def test_the_job_starts_with_the_signal_state_and_locale_of_a_bare_one(cli):
     assert "LC_CTYPE" not in cli("run", "--", "env", env=plain).stdout
 
 
+@pytest.mark.slow
 def test_a_blocked_stdout_holds_the_job_but_not_its_stderr_or_signals(cli):
     job = cli.start(
         "run",
@@ -76,6 +77,7 @@ def test_a_blocked_stdout_holds_the_job_but_not_its_stderr_or_signals(cli):
     assert not Path("finished").exists()
 
 
+@pytest.mark.slow
 def test_the_log_keeps_head_and_tail_within_its_limit(cli):
     done = cli("run", "--log-limit", "64K", "--", "seq", "200000")
     assert len(done.stdout.split()) == 200000

@@ -73,6 +73,7 @@ def test_breakpoint_and_a_ctrl_c_that_the_debugger_takes():
     job.expect("went on")
 
 
+@pytest.mark.slow
 def test_ctrl_c_arrives_once_and_stops_the_run(cli):
     job = on_terminal(script(COUNTER))
     job.expect(r"\d+\r\n")
@@ -109,6 +110,7 @@ def test_ctrl_z_and_fg(shell):
     shell.expect("succeeded")
 
 
+@pytest.mark.slow
 def test_closing_the_terminal_hangs_the_job_up(cli):
     job = on_terminal(script(COUNTER))
     job.expect(r"\d+\r\n")
@@ -117,6 +119,7 @@ def test_closing_the_terminal_hangs_the_job_up(cli):
     assert Path("seen").read_text() == "1"
 
 
+@pytest.mark.slow
 def test_colour_follows_no_color(monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     assert "\x1b[" in on_terminal(["false"]).read()

@@ -93,6 +93,7 @@ def test_a_sweep_is_skipped_in_spite_of_its_outputs(cli):
     assert queued(cli, *sweep) == 2
 
 
+@pytest.mark.slow
 def test_edits_while_a_job_runs_are_not_taken_for_its_outputs(cli):
     write("prompts.txt", "1")
     write("conf/config.yaml", "1")

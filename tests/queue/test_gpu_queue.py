@@ -42,6 +42,7 @@ def test_only_free_healthy_cards_are_given(cli, gpus, monkeypatch):
 NUMBERING = ["sh", "-c", 'echo "$CUDA_VISIBLE_DEVICES $CUDA_DEVICE_ORDER"']
 
 
+@pytest.mark.slow
 def test_the_job_gets_numbers_in_the_order_that_it_came_with(cli, gpus, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,GPU-00000002,3")
     assert cli("run", "--gpus=2", "--", *NUMBERING).stdout == "5,2 PCI_BUS_ID\n"
@@ -88,6 +89,7 @@ def test_only_the_card_that_nvml_blames_is_set_aside(cli, gpus):
     assert [card["free"] for card in cli.json("gpus")[:2]] == [True, False]
 
 
+@pytest.mark.slow
 def test_run_waits_says_what_for_and_watches_before_it_takes(cli, gpus):
     gpus(0, pid=4242, used=9000, busy=80)
     run = cli.start("run", "--gpus=1", "--devices=0", "--gpu-window=2", "--timeout=1m", "--", *GATED, "a")
@@ -100,6 +102,7 @@ def test_run_waits_says_what_for_and_watches_before_it_takes(cli, gpus):
     assert run.wait() == 0
 
 
+@pytest.mark.slow
 def test_a_lease_holds_across_homes_and_goes_with_its_holder(cli, gpus):
     holder = cli.start(
         "run", "--gpus=1", "--devices=2", "--", *GATED, "a", env=os.environ | {"TRAINSITTER_HOME": "other"}
@@ -111,6 +114,7 @@ def test_a_lease_holds_across_homes_and_goes_with_its_holder(cli, gpus):
     assert cards("b") == [2]
 
 
+@pytest.mark.slow
 def test_a_sweep_fills_every_card_once(cli, gpus):
     ids = cli("submit", "--gpus=1", "--sweep=n=0,1,2,3,4,5,6,7,8", "--", *GATED, "{n}").stdout.split()
     assert sorted(cards(name)[0] for name in range(8)) == list(range(8)) and waits_for(cli, ids[8], "0 free")
@@ -138,6 +142,7 @@ def test_a_large_job_is_not_starved_but_holds_nobody_back_for_a_strangers_card(c
     assert cards("large") == [0, 1] and not Path("got-small").exists()
 
 
+@pytest.mark.slow
 def test_a_blamed_card_is_set_aside_and_the_retry_goes_elsewhere(cli, gpus):
     job = script("""
         import os

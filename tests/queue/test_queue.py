@@ -37,6 +37,7 @@ def reason(cli, run_id):
     return cli.json("show", run_id)["waiting_for"] or ""
 
 
+@pytest.mark.slow
 def test_a_job_keeps_its_folder_and_environment_and_the_dispatcher_leaves(cli, monkeypatch):
     first = submit(cli, "--", *GATED, "a")
     Path("elsewhere").mkdir()
@@ -79,6 +80,7 @@ def test_values_stay_single_arguments_and_other_braces_survive(cli):
     assert seen == [[a, f'{{"k": {b}}}', "${a}{c}"] for a in ("x y;z", "1,2") for b in ("[1,2]", "{a}")]
 
 
+@pytest.mark.slow
 def test_each_job_gets_its_own_config(cli):
     Path("base.json").write_text('{"optim": {"lr": 1, "beta": 0.9}, "tag": "x"}')
     ids = submit(cli, "--config=base.json", "--sweep=optim.lr=1e-3,.5", "--sweep=tag=7", "--", "cat", "{config}")
@@ -109,6 +111,7 @@ def test_files_of_parameters(cli, name, data):
     assert [run["command"][1:] for run in runs] == [["0.1", "é a"], ["0.2", "b"]]
 
 
+@pytest.mark.slow
 def test_a_file_of_commands(cli):
     Path("jobs").write_bytes(b"\xef\xbb\xbf# tonight\r\necho 'a; b' c#d # why\r\n\r\nX=1 printenv \\\r\n X\r\n")
     ids = submit(cli, "--file=jobs")
@@ -169,6 +172,7 @@ def test_a_snapshot_freezes_the_code_but_not_the_folder(cli, start):
     assert [cli("logs", run_id).stdout for run_id in ids] == [f"old old {os.getcwd()}\n", "new newer\n"]
 
 
+@pytest.mark.slow
 def test_a_snapshot_goes_with_its_last_run(cli):
     first, last = submit(cli, "--snapshot", "--sweep=n=1,2", "--", *script("pass"), "{n}")
     cli("wait")
@@ -258,6 +262,7 @@ def test_killing_the_dispatcher_disturbs_nothing():
     assert (wrong, succeeded) == (0, True) and most <= 3 and killed > 0
 
 
+@pytest.mark.slow
 def test_a_supervised_job_can_submit_work_that_outlives_it(cli):
     assert cli.verdict([TRAINSITTER, "submit", "--", *GATED, "a"])["warnings"] == []
     Path("go").touch()
@@ -271,6 +276,7 @@ def test_a_newer_queue_is_left_alone(cli):
     assert "newer trainsitter" in cli("submit", "--", "true").stderr and cli("ls").returncode == 0
 
 
+@pytest.mark.slow
 def test_declared_memory_gates_starts(cli, monkeypatch):
     monkeypatch.setenv("TRAINSITTER_SLOTS", "2")
     from trainsitter.hardware import memory

@@ -27,6 +27,7 @@ def finish(cli, run_id):
     return cli.json("show", run_id)
 
 
+@pytest.mark.slow
 def test_the_settings_file_is_half_edited(cli):
     Path("trainsitter.toml").write_text('timeout = "1s"')
     (run_id,) = held(cli, "--", "sleep", "100")
@@ -48,6 +49,7 @@ def test_the_owner_hears_of_jobs_that_never_start(cli, web):
     assert {body["run"]["id"]: body["event"] for body in web.bodies} == {first: "failure", second: "stop"}
 
 
+@pytest.mark.slow
 def test_a_hook_that_has_gone_does_not_silence_the_digest(cli, web):
     Path("hook").touch(mode=0o700)
     ids = held(cli, "--notify=command:./hook", f"--notify={web.url}", "--sweep=n=1,2", "--", "echo", "{n}")
@@ -78,6 +80,7 @@ def test_a_job_of_a_host_that_is_gone_can_be_cancelled(cli):
     assert cli.last()["state"] == "stopped" and cli("rm", run_id).returncode == 0
 
 
+@pytest.mark.slow
 def test_unusable_leases_hold_up_no_cpu_job(cli, gpus):
     Path("leases").touch()
     (on_gpu,) = submit(cli, "--gpus=1", "--", "true")
@@ -97,6 +100,7 @@ def test_rm_keeps_a_snapshot_that_is_needed_and_what_a_job_wrote_in_it(cli):
     assert [path.name for path in Path("home/snapshots").glob("*/*")] == ["model.pt"]
 
 
+@pytest.mark.slow
 def test_rm_removes_an_unused_snapshot_whole(cli):
     Path("helper.py").touch()
     run = finish(cli, *submit(cli, "--snapshot", "--", *script("import helper")))

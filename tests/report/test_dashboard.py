@@ -202,6 +202,7 @@ def test_metrics_of_a_live_run(cli, dashboard):
     assert 0 < values()["goodput_ratio"] <= 1 and "seconds_since_progress" not in values()
 
 
+@pytest.mark.slow
 def test_a_heartbeat_does_not_hide_a_stall_from_the_metrics(cli, dashboard):
     job = cli.start("run", "--", "sh", "-c", "echo step 1 loss 2; echo step 2 loss 1; read end", stdin=-1)
     run = wait_until(lambda: next((each for each in cli.json("ls") if each["step"] == 2), None))

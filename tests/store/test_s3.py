@@ -197,6 +197,7 @@ def test_a_claim_on_a_full_disk_still_has_a_winner():
     assert subprocess.check_output(command, text=True) == "True False\n"
 
 
+@pytest.mark.slow
 def test_a_node_that_reaches_no_store_decides_alone(proxy, url):
     proxy.is_down = True
     assert SharedStore([open_bucket(url)], "run").claim("prize")

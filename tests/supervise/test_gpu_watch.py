@@ -58,6 +58,7 @@ def test_a_retry_waits_for_the_gpus_memory(cli, gpus):
     assert cli.last()["attempts"] == 2
 
 
+@pytest.mark.slow
 def test_a_driver_that_blocks_holds_nothing_up(cli, gpus):
     gpus(0, blocks=1)
     assert cli("run", "--", "sh", "-c", "sleep 1; exit 3").returncode == 3

@@ -136,6 +136,7 @@ def test_time_blocked_on_our_stdout_does_not_count(cli):
     assert len(run.communicate()[0]) == 5_000_001 and run.returncode == 0
 
 
+@pytest.mark.slow
 def test_stacks_of_a_live_job_are_grouped(cli):
     script("""
         import os, time

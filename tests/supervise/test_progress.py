@@ -70,6 +70,7 @@ API = """
 """
 
 
+@pytest.mark.slow
 def test_reported_progress_is_exact_and_outranks_the_output(cli):
     assert cli("run", "--", *script(API)).stdout.endswith("False\n")
     run = cli.last()
@@ -98,6 +99,7 @@ def test_a_job_that_asks_is_told_to_stop_and_gets_to_save(cli, number, code):
     assert (run.communicate()[0], run.returncode) == ("saved\n", code)
 
 
+@pytest.mark.slow
 def test_a_job_that_asks_but_does_not_stop_still_gets_the_signal(cli):
     run = cli.start(
         "run", "--grace=2", "--", *script("import time, trainsitter\nprint(trainsitter.should_stop())\ntime.sleep(999)")
@@ -126,6 +128,7 @@ def test_a_loss_that_stays_nan_is_stopped(cli, report):
     assert cli.last()["attempts"] == 1
 
 
+@pytest.mark.slow
 def test_by_default_nan_is_a_warning(cli):
     run = cli.start(
         "run",
@@ -138,6 +141,7 @@ def test_by_default_nan_is_a_warning(cli):
     assert (run.returncode, cli.last()["cause"]) == (0, "numerics")
 
 
+@pytest.mark.slow
 def test_skipped_steps_are_normal(cli):
     job = script(
         "import time\nfor n in range(60):\n    print('step', n, 'loss', 'nan' if n % 20 < 5 else 0.5)\n    time.sleep(0.04)"

@@ -96,6 +96,7 @@ def test_the_users_own_settings_win():
     assert (found.patterns[0], found.arguments_for("o/c")) == ("o/checkpoint-[0-9]*", ["--from=o/c"])
 
 
+@pytest.mark.slow
 def test_a_half_written_checkpoint_costs_no_retry_and_each_attempt_is_recorded(cli):
     Path("t.py").write_text(JOB)
     done = cli("run", "--resume=auto", "--retries=1", "--backoff=0", *COMMAND)
@@ -127,6 +128,7 @@ if os.environ["TRAINSITTER_ATTEMPT"] == "1":
     assert find_continuation(Store(config.load().home).find("last")) == given
 
 
+@pytest.mark.slow
 def test_a_run_is_continued_as_one_history(cli, monkeypatch):
     Path("t.py").write_text(JOB)
     Path("out/checkpoint-900").mkdir(parents=True)

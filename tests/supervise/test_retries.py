@@ -60,6 +60,7 @@ def test_when_to_give_up(cli, code, options, count, note):
     assert done.returncode == cli.last()["verdict"]["exit_code"] != 0
 
 
+@pytest.mark.slow
 def test_it_resumes_from_its_own_newest_checkpoint_then_from_the_one_before(cli):
     Path("foreign-99.pt").write_text("another run's")
     os.utime("foreign-99.pt", (2e9, 2e9))
@@ -76,6 +77,7 @@ print(pickle.load(open(sys.argv[2], "rb")))
     assert (done.returncode, done.stdout, len(list(Path().glob("*.pt")))) == (0, "10\n", 4)
 
 
+@pytest.mark.slow
 def test_resume_args_reach_into_a_shells_script(cli):
     job = script(HEAD + "if attempt == 1: open('a b.pt', 'w').write('x'); die()")
     cli("run", "--retries=1", "--backoff=0", *RESUME, "--", "bash", "-c", " ".join(job))
@@ -104,6 +106,7 @@ def test_a_hang_is_retried(cli):
     assert (made, done.returncode) == (["1 None", "2 hang"], 0)
 
 
+@pytest.mark.slow
 def test_a_stop_during_the_back_off_ends_the_run(cli):
     run = cli.start("run", "--retries=5", "--backoff=1h", "--", *script(HEAD + "die()"))
     wait_until(lambda: "restarting in 1 h" in run.stderr.readline())
@@ -112,6 +115,7 @@ def test_a_stop_during_the_back_off_ends_the_run(cli):
     assert (run.returncode, cli.last()["state"], cli.last()["attempts"]) == (143, "stopped", 1)
 
 
+@pytest.mark.slow
 def test_the_time_limit_spans_attempts(cli):
     done = cli("run", "--retries=5", "--backoff=1h", "--timeout=3", "--", *script(HEAD + "die()"))
     assert (done.returncode, cli.last()["cause"]) == (124, "time_limit")
@@ -202,6 +206,7 @@ def test_nodes_choose_a_step_that_all_of_them_have():
     assert newest_in_common(own_disks, {"b/step-2.pt"}) == "a/step-1.pt"
 
 
+@pytest.mark.slow
 def test_a_script_that_drops_the_resume_args_is_pointed_out(cli):
     for text, is_warned in [("true", True), ('true "$@"', False)]:
         Path("job.sh").write_text(text)

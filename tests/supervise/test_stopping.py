@@ -44,6 +44,7 @@ def test_a_second_request_to_stop_only_waits(cli, requests):
     assert Path("saved").exists() and cli.last()["cause"] == "cancelled"
 
 
+@pytest.mark.slow
 def test_a_grace_period_that_the_user_gave_holds_on_a_platform_too(cli, monkeypatch):
     monkeypatch.setenv("TRAINSITTER_TERMINATION_LOG", "message")
     run = cli.start("run", "--grace=1", "--", *script(SAVES))
@@ -53,6 +54,7 @@ def test_a_grace_period_that_the_user_gave_holds_on_a_platform_too(cli, monkeypa
     assert Path("saving").exists() and not Path("saved").exists()
 
 
+@pytest.mark.slow
 def test_the_helpers_of_a_saving_job_are_left_to_it(cli):
     job = script(
         f"import subprocess; open('helper', 'w').write(str(subprocess.Popen(['sleep', '999']).pid))\nif True:{SAVES}"
@@ -126,6 +128,7 @@ def test_room_is_kept_while_the_job_of_a_killed_supervisor_saves(cli, request, m
     assert Path("saved").exists()
 
 
+@pytest.mark.slow
 def test_room_is_kept_for_children_that_outlive_their_run(cli, monkeypatch):
     monkeypatch.setenv("TRAINSITTER_SLOTS", "1")
     child = "while [ ! -e go ]; do sleep 0.05; done"
@@ -136,6 +139,7 @@ def test_room_is_kept_for_children_that_outlive_their_run(cli, monkeypatch):
     wait_until(Path("second").exists)
 
 
+@pytest.mark.slow
 def test_the_death_of_a_supervisor_does_not_signal_a_saving_job_again(cli, web):
     cli.start("run", f"--notify={web.url}", "--", *script(SAVES))
     wait_for_text("ready"), wait_until(lambda: list(Path("home/running").glob("*.json")))
@@ -168,6 +172,7 @@ def test_a_lost_run_is_told_once(cli, mail, web, noticed_by):
     assert not list(Path("home/running").iterdir())
 
 
+@pytest.mark.slow
 def test_other_hosts_see_at_once_that_a_run_was_found_lost_and_when_it_last_lived(cli, web):
     run = cli.start("run", f"--notify={web.url}", "--", "sh", "-c", "echo at work; sleep 999")
     wait_until(lambda: list(Path("home/running").glob("*.json")) and "at work" in cli("logs").stdout)
@@ -180,6 +185,7 @@ def test_other_hosts_see_at_once_that_a_run_was_found_lost_and_when_it_last_live
     assert record.stat().st_mtime_ns == heartbeat
 
 
+@pytest.mark.slow
 def test_a_run_that_ends_leaves_no_destination_behind(cli, web):
     cli("run", f"--notify={web.url}", "--", "false")
     cli("ls")
@@ -211,6 +217,7 @@ def use_memory(share):
     Path("draft").replace("cgroup/memory.current")
 
 
+@pytest.mark.slow
 def test_a_container_that_is_killed_whole_leaves_its_verdict_and_the_next_start_tells(cli, container, web):
     first = container("run", f"--notify={web.url}", "--", "sleep", "999")
     use_memory(0.97)

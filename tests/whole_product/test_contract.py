@@ -37,6 +37,7 @@ def holds(new, old):
     return len(new) == len(old) and all(map(holds, new, old)) if isinstance(old, list) else new == old
 
 
+@pytest.mark.slow
 def test_stored_runs_open_whole(cli, home):
     stored = [json.loads(file.read_text()) for file in home.glob("runs/*/run.json")]
     assert len(cli.json("ls")) == len(stored) >= 6
@@ -66,6 +67,7 @@ def test_stored_events_are_read(version):
     assert (process.rank, process.exit_call.code) == (1, 1) and "KeyError" in process.raised[0].traceback
 
 
+@pytest.mark.slow
 def test_what_a_newer_version_stored_is_named_and_left_alone(cli, home, mail):
     for file in [*home.glob("runs/*/run.json"), *home.glob("outbox/*.json")]:
         file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 99, "state": {}, "to": 1}))
