@@ -42,6 +42,7 @@ class Rule(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaul
     priority: int = 0
     fatal: bool = False
     warning: bool = False
+    needs_no_peer: bool = False
     summary: str | None = None
     advice: str | None = None
     retry: Retry | None = None

@@ -84,6 +84,8 @@ class Wording(msgspec.Struct, frozen=True, omit_defaults=True):
     retry: Retry | None = None
     accused_rank: int | None = None
     lost_host: str | None = None
+    needs_no_peer: bool = False
+    """The writer can fail so by itself, although the cause is otherwise about other ranks."""
 
 
 class Frame(msgspec.Struct, frozen=True, array_like=True):

@@ -12,7 +12,6 @@ from trainsitter.model.units import format_ranks
 from trainsitter.model.verdict import Culprit
 
 _SPREADS_TO_PEERS = {"gpu_fault", "gpu_hardware", "gpu_setup", *ABOUT_PEERS, *STOPS}
-_NEEDS_NO_PEER = {"store-port-taken"}  # These rules have a cause that is otherwise about other ranks.
 
 
 def _same_failures(timeline: Timeline, root: Failure) -> list[Failure]:
@@ -138,7 +137,7 @@ def propose(timeline: Timeline, root: Failure | None) -> list[Hypothesis]:
         hosts = [each.wording.lost_host for each in [root, *timeline.failures] if each.wording.lost_host]
         return [replace(base, culprits=[Culprit(host=host) for host in hosts[:1]])]
     was_seen_to_end = root.status is not None and root.when.observed and root.who.rank is not None
-    is_own = root.wording.rule in _NEEDS_NO_PEER and root.ended_first and root.exception is not None
+    is_own = root.wording.needs_no_peer and root.ended_first and root.exception is not None
     if root.cause in STOPS | ABOUT_PEERS and not (was_seen_to_end or is_own):
         return [base]
     return [_locate(timeline, root, base)]

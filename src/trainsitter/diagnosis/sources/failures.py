@@ -52,6 +52,7 @@ def wording_of(match: Match | None) -> Wording:
         retry=match.rule.retry,
         accused_rank=match.number("culprit"),
         lost_host=match.values.get("lost_host"),
+        needs_no_peer=match.rule.needs_no_peer,
     )
 
 
