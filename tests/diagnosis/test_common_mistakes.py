@@ -7,6 +7,7 @@ from test_advice import raised
 USAGE = "usage: tune [-h] {run,list} ...\n"
 JOINING = "Initializing distributed: GLOBAL_RANK: 0, MEMBER: 1/4\n"
 NO_RAM = "RuntimeError: DefaultCPUAllocator: not enough memory: you tried to allocate 4096 bytes."
+SHAPES = "RuntimeError: mat1 and mat2 shapes cannot be multiplied (8x15 and 16x4)"
 FROZEN = "RuntimeError: One of the differentiated Tensors does not require grad"
 MIXED = "pyarrow.lib.ArrowInvalid: cannot mix list and non-list, non-null values"
 NO_ATTRIBUTE = "AttributeError: 'Accelerator' object has no attribute '{}'"
@@ -35,6 +36,7 @@ REMEDIES = {
     ),
     "map": (raised(MIXED, "datasets/arrow_dataset.py:_map_single"), "bad_data", "batched"),
     "cache": (raised(GONE, "datasets/table.py:read"), "file_access", "main_process_first"),
+    "odd batch": (steps(1, 9) + raised(SHAPES), "user_code", "this batch"),
     "growth": (steps(1, 9) + raised(NO_RAM), "host_oom", "never reset"),
     "evaluation": (raised(NO_RAM, "train.py:evaluate"), "host_oom", "reset metrics"),
 }
@@ -45,6 +47,7 @@ LOOK_ALIKES = {
     "one rank": (JOINING.replace("1/4", "1/1"), "srun"),
     "no custom backward": (raised(FROZEN, "torch/autograd/a.py:grad"), "checkpointing"),
     "no map": (raised(MIXED, "datasets/builder.py:prepare"), "batched"),
+    "first batch": (raised(SHAPES), "this batch"),
     "no progress": (raised(NO_RAM), "never reset"),
 }
 
