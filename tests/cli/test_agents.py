@@ -226,6 +226,7 @@ def test_runs_of_format_1_have_a_brief_and_an_end(cli):
         ("diagnose missing.log --json", 2, "refused"),
         ("run --retreis 3 --json -- true", 125, "usage"),
         ("run --json -- true", 125, "usage"),
+        pytest.param(f"show {'x' * 300} --json", 2, "no_such_run", id="a name too long for a file"),
         pytest.param("run --detach --json -- ./missing", 127, "not_started", marks=pytest.mark.slow),
         ("run --timeout soon -- true --json", 125, None),
         ("run --timeout soon true --json", 125, None),
@@ -239,6 +240,33 @@ def test_errors_are_json(cli, line, exit_code, code):
     else:
         error = valid("error", json.loads(done.stdout))["error"]
         assert (error["code"], error["exit_code"]) == (code, exit_code) and error["message"]
+
+
+def test_the_suggested_wait_keeps_the_callers_cursor(cli):
+    run = detach(cli, "--", *UNTIL_GO)
+    reply = event(cli, run, ALL, "--cursor=mine", "--timeout=0.01s", code=124)
+    Path("go").touch()
+    assert json.loads(cli(*shlex.split(reply["more"][-1])[1:]).stdout)["event"] == "end"
+    assert not event(cli, run, ALL)["repeated"]
+
+
+def test_cancel_and_rm_answer_in_json(cli):
+    run = detach(cli, "--", *UNTIL_GO)
+    assert [valid("run", each)["state"] for each in cli.json("cancel", run)] == ["stopped"]
+    assert cli.json("rm", "--dry-run", run) == cli.json("rm", run) == [run]
+    assert json.loads(cli("cancel", run, "--json").stdout)["error"]["code"] == "no_such_run"
+
+
+def test_a_run_that_is_removed_before_its_end_is_seen_is_no_success(cli):
+    cli("pause")
+    damaged, waiting = cli("submit", "--gpus=0", "--sweep=n=1,2", "--", "echo", "{n}").stdout.split()
+    Path("home/runs", damaged, "run.json").write_text("")
+    waiter = cli.start("wait", damaged, waiting, "--timeout=1m")
+    assert damaged in waiter.stderr.readline()  # by now it has found both runs
+    for run in (damaged, waiting):
+        Path("home/runs", run).rename(run)
+    waiter.communicate()
+    assert waiter.returncode == 1
 
 
 def test_every_command_reports_a_usage_error_as_json(monkeypatch, capsys):

@@ -10,6 +10,7 @@ from trainsitter import redact
 from trainsitter.model.replies import Brief
 from trainsitter.model.run import Run
 from trainsitter.model.verdict import Verdict, make_verdict, no_hang
+from trainsitter.store.events import DEFAULT_CURSOR
 from trainsitter.store.runs import to_json
 
 _MOST_BYTES = 3999
@@ -35,7 +36,7 @@ def verdict_so_far(run: Run) -> Verdict:
     return replace(verdict, warnings=run.warnings[::-1])  # the latest come first, so that they survive a cut
 
 
-def _more_commands(run: Run, verdict: Verdict, reference: str, attempt: int | None) -> list[str]:
+def _more_commands(run: Run, verdict: Verdict, reference: str, attempt: int | None, cursor: str) -> list[str]:
     name = shlex.quote(redact.mask(reference))
     name = name if len(to_json(name)) <= _LONGEST_REFERENCE else "RUN"
     earlier = f" --attempt {attempt}" if attempt and attempt < run.attempts else ""
@@ -43,12 +44,15 @@ def _more_commands(run: Run, verdict: Verdict, reference: str, attempt: int | No
     if run.stall or verdict.cause in ("hang", "desync"):
         commands.append(f"trainsitter stacks {name} --json")
     if run.active and reference == run.id:
-        commands.append(f"trainsitter wait {name} --for hang,warning,retry,end --json")
+        own_cursor = "" if cursor == DEFAULT_CURSOR else f" --cursor {cursor}"
+        commands.append(f"trainsitter wait {name} --for hang,warning,retry,end{own_cursor} --json")
     return commands
 
 
-def brief_of(run: Run, reference: str, verdict: Verdict | None = None, attempt: int | None = None) -> Brief:
-    """`reference` names the run in commands. `verdict` and `attempt` are those of an event, if there is one."""
+def brief_of(
+    run: Run, reference: str, verdict: Verdict | None = None, attempt: int | None = None, cursor: str = DEFAULT_CURSOR
+) -> Brief:
+    """`reference` names the run in commands. The other arguments are those of an event, if there is one."""
     verdict = verdict or verdict_so_far(run)
     return Brief(
         id=run.id,
@@ -65,7 +69,7 @@ def brief_of(run: Run, reference: str, verdict: Verdict | None = None, attempt: 
         verdict=verdict,
         culprit_count=len(verdict.culprits),
         victim_count=len(verdict.victims),
-        more=_more_commands(run, verdict, reference, attempt),
+        more=_more_commands(run, verdict, reference, attempt, cursor),
     )
 
 

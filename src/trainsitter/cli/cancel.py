@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import click
 
-from trainsitter.cli.shared import complete_run, open_store, say
+from trainsitter.cli.shared import complete_run, json_option, open_store, print_json, say
 from trainsitter.model.errors import TrainsitterError
 from trainsitter.model.run import Run
 from trainsitter.process import tree
@@ -47,7 +47,8 @@ def _wait_until_ended(store: Store, run_id: str) -> None:
 @click.command()
 @click.argument("references", metavar="RUN|SWEEP...", nargs=-1, required=True, shell_complete=complete_run)
 @click.option("--wait/--no-wait", default=True, help="Wait until the job has ended.  [default: wait]")
-def cancel(references: tuple[str, ...], wait: bool) -> None:
+@json_option
+def cancel(references: tuple[str, ...], wait: bool, as_json: bool) -> None:
     """Stop runs, or take them out of the queue.
 
     A running job is asked to stop with SIGTERM, so that it can save its work. If it still runs after its --grace
@@ -80,3 +81,5 @@ def cancel(references: tuple[str, ...], wait: bool) -> None:
             say(f"run {run.id} has ended")
         elif run.active:
             say(f"run {run.id} was told to stop")
+    if as_json:
+        print_json(store.get_named(ids))

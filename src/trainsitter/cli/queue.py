@@ -17,6 +17,7 @@ from trainsitter.queue import control
 from trainsitter.queue.database import Queue
 from trainsitter.render.runs import format_status
 from trainsitter.render.style import one_line
+from trainsitter.store.events import DEFAULT_CURSOR
 from trainsitter.store.runs import Store
 
 _runs_argument = click.argument("references", metavar="[RUN|SWEEP]...", nargs=-1, shell_complete=complete_run)
@@ -116,7 +117,7 @@ def _wait_for_event(
     as_json: bool,
 ) -> int:
     kinds = wait_for.parse_kinds(events)
-    cursor = wait_for.DEFAULT_CURSOR if cursor is None else wait_for.check_cursor(cursor)
+    cursor = DEFAULT_CURSOR if cursor is None else wait_for.check_cursor(cursor)
     ids = store.resolve_many(references, latest=True)
     ids = (
         ids
@@ -147,7 +148,8 @@ def wait(
 ) -> int:
     """Wait until runs end, or something happens.
 
-    Name runs or sweeps, or none to wait for all. The exit code is 0 if every one succeeded, and otherwise 1.
+    Name runs or sweeps. With none, it takes the runs that are active, and the queued jobs that have ended since the
+    last wait. The exit code is 0 if every one succeeded, and otherwise 1.
 
     With --for, it prints the next event with the verdict so far, and returns. Call it again for the event after
     that: none is missed, even from before the first call. Once every run has ended it always returns `end`. The exit
@@ -172,8 +174,8 @@ def wait(
     if len(ids) == 1 and references:
         store.get(ids[0])  # if the only run is unreadable, that is an error
     runs = _await(store, queue, ids, deadline)
-    unreadable = [run_id for run_id in set(ids) - {run.id for run in runs} if store.folder(run_id).exists()]
-    unknown = _mark_awaited(queue, runs, unreadable)
+    missing = set(ids) - {run.id for run in runs}
+    unknown = _mark_awaited(queue, runs, list(missing))
     control.explain_waits(queue, runs)
     if as_json:
         print_json(runs)

@@ -8,7 +8,7 @@ from contextlib import suppress
 import click
 
 from trainsitter.cli.selection import project_option, selection_options
-from trainsitter.cli.shared import complete_run, open_store, print_text, say
+from trainsitter.cli.shared import complete_run, json_option, open_store, print_json, print_text, say
 from trainsitter.model.errors import Damaged, TrainsitterError
 from trainsitter.model.units import spell_duration
 from trainsitter.queue import control, snapshot
@@ -68,7 +68,8 @@ def _table(store: Store, ids: Sequence[str]) -> str:
 @selection_options
 @click.option("--dry-run", is_flag=True, help="Only list the runs that would be removed.")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask before removing the runs that the options select.")
-def rm(references: tuple[str, ...], selection: Selection, dry_run: bool, yes: bool) -> None:
+@json_option
+def rm(references: tuple[str, ...], selection: Selection, dry_run: bool, yes: bool, as_json: bool) -> None:
     """Delete the records and logs of runs, to free disk space.
 
     Name the runs, or select them with the options. The job's own files, such as checkpoints, are never touched. The
@@ -92,7 +93,9 @@ def rm(references: tuple[str, ...], selection: Selection, dry_run: bool, yes: bo
     else:
         raise TrainsitterError("name the runs to remove, or select them, as with --older-than or --state")
     if dry_run:
-        if ids and os.isatty(1):
+        if as_json:
+            print_json(ids)
+        elif ids and os.isatty(1):
             print_text(_table(store, ids))
         else:
             print_text("".join(f"{run_id}\n" for run_id in ids))
@@ -102,7 +105,10 @@ def rm(references: tuple[str, ...], selection: Selection, dry_run: bool, yes: bo
     control.stop_waiting_for(store, ids)
     for run_id in ids:
         store.remove(run_id)
-        click.echo(run_id)
+        if not as_json:
+            click.echo(run_id)
     for folder in snapshot.remove_unused(store):
         say(f"kept what a job wrote in its snapshot, {folder}")
+    if as_json:
+        print_json(ids)
     say(f"removed {_format_count(len(ids))}")

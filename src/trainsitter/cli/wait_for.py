@@ -23,8 +23,6 @@ from trainsitter.render.verdict import render_verdict
 from trainsitter.store.events import Cursor, event_name
 from trainsitter.store.runs import Store
 
-DEFAULT_CURSOR = "default"
-
 
 class _Pending(NamedTuple):
     run: Run
@@ -63,6 +61,7 @@ class EventWaiter:
         self._store = store
         self._queue = Queue(store.home)
         self._kinds = kinds
+        self._cursor_name = cursor_name
         self._cursors = {run_id: Cursor(store.folder(run_id), cursor_name) for run_id in ids}
         self._runs = {run.id: run for run in store.get_named(ids)}
         self._pending: dict[str, list[_Pending]] = {}
@@ -116,7 +115,7 @@ class EventWaiter:
         self._pending[run.id] = self._pending[run.id][1:]
         control.explain_waits(self._queue, [run])
         reply = Event(
-            **asdict(brief_of(run, run.id, event.verdict, event.attempt)),
+            **asdict(brief_of(run, run.id, event.verdict, event.attempt, self._cursor_name)),
             event=event.kind,
             time=event.time,
             attempt=event.attempt,
@@ -138,7 +137,7 @@ class EventWaiter:
         run = min(active, key=lambda each: each.state != "running")
         control.explain_waits(self._queue, [run])
         reply = Event(
-            **asdict(brief_of(run, run.id)),
+            **asdict(brief_of(run, run.id, cursor=self._cursor_name)),
             event="timeout" if is_timeout else "paused",
             time=now(),
             attempt=run.attempts,

@@ -12,6 +12,8 @@ from trainsitter.model.events import EventKind, RunEvent
 from trainsitter.store.files import make_private_folder, read_optional
 from trainsitter.store.runs import node_folders
 
+DEFAULT_CURSOR = "default"
+
 
 def event_name(kind: EventKind, attempt: int, number: int = 0) -> str:
     """`number` tells apart the events of one kind in one attempt."""

@@ -1,5 +1,6 @@
 """Finds the runs that a user means by an id, the start of one, a name, a sweep or `last`."""
 
+import os
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -131,7 +132,8 @@ class References:
 
         A name means its newest run.
         """
-        if reference and "/" not in reference and reference[0] != "." and self._store.folder(reference).is_dir():
+        could_be_an_id = reference and "/" not in reference and reference[0] != "."
+        if could_be_an_id and os.path.isdir(self._store.folder(reference)):  # `Path.is_dir` raises for a long name
             return reference
         if named := self._by_name.get(reference):
             return next((run.id for run in self._store.usable(named)), named[0])

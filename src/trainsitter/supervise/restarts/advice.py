@@ -10,7 +10,7 @@ from trainsitter.model.verdict import Verdict
 def with_resume_command(verdict: Verdict, run: Run) -> Verdict:
     if verdict.cause not in ("time_limit", "preempted") or not run.attempts or run.command_is_masked:
         return verdict
-    command = f"Continue from the last checkpoint with `trainsitter rerun --resume {run.id}`."
+    command = f"If the job has saved a checkpoint, continue from it with `trainsitter rerun --resume {run.id}`."
     others = [piece for piece in verdict.advice if piece not in (command, CAUSES[verdict.cause].advice)]
     if not others and verdict.cause == "time_limit":
         others = ["Or ask for more time."]
