@@ -150,7 +150,9 @@ def test_pythons_own_library_on_the_import_path_is_not_the_jobs_code(cli, tmp_pa
     monkeypatch.chdir("work")
     cli("run", "--", *script(TRAIN, "train.py"))
     (stored,) = tmp_path.glob("home/runs/*/provenance.json")
-    assert {Path(path).name for path in json.loads(stored.read_text())["code"]["files"]} == {"train.py", "layers.py"}
+    recorded = [Path(path).resolve() for path in json.loads(stored.read_text())["code"]["files"]]
+    # Uncommitted edits in this clone are recorded too, since it is installed as an editable package.
+    assert {path.name for path in recorded if not path.is_relative_to(ROOT.resolve())} == {"train.py", "layers.py"}
 
 
 @pytest.mark.slow

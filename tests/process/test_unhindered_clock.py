@@ -7,7 +7,9 @@ import time
 from contextlib import ExitStack
 
 import pytest
+from harness import wait_until
 
+from trainsitter.process import table
 from trainsitter.process.activity import UnhinderedClock
 
 STARVE = """
@@ -54,4 +56,5 @@ def test_a_wait_for_a_cpu_is_left_out_before_it_is_over(start_on_one_core, code,
 
 def test_sleep_is_counted(start_on_one_core):
     asleep = start_on_one_core("import time; print('ready', flush=True); time.sleep(600)")
+    wait_until(lambda: table.entry(asleep.pid).state == "S")  # until then it may be waiting for a CPU
     assert share_counted(asleep.pid, 10) > 0.5
