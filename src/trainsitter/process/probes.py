@@ -168,6 +168,9 @@ class Probes:
             process.failed_tasks = [*process.failed_tasks[-2:], Raised(event.time, event.traceback, "main")]
 
     def _started(self, followed: _Followed, event: _Event) -> None:
+        """Record the start of a process. A sweep finds starts in any order, so only their times say which was first."""
+        if (latest := self._latest.get(event.pid)) and latest.started > event.time:
+            return  # This is the process before it called exec, and we already follow what it became.
         process = Process(
             pid=event.pid, parent=event.parent, started=event.time, argv=event.argv, rank=event.rank, world=event.world
         )
@@ -181,9 +184,18 @@ class Probes:
                 process.rank, process.world = other.process.rank, other.process.world
             elif other.process.pid == event.parent and not other.process.joined:
                 other.process.rank = None  # a launcher: its own RANK or task number counts nodes
+        if any(child.inherited_rank != event.rank for child in self._children_of(process)):
+            process.rank = None  # a launcher that is found after its ranks
         followed.process, followed.inherited_rank = process, event.rank
         self._latest[event.pid] = process
         self.new_pids.append(event.pid)
+
+    def _children_of(self, parent: Process) -> list[_Followed]:
+        return [
+            each
+            for each in self._followed.values()
+            if each.process and each.process.parent == parent.pid and each.process.started > parent.started
+        ]
 
     @staticmethod
     def _record_exit_call(process: Process, event: _Event) -> None:
