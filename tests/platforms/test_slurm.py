@@ -97,7 +97,20 @@ def test_preemption_with_requeue(cli, slurm, mail):
     assert len(mail.mails) == 2 and Path("ready-2-0").read_text() == "preempted"
 
 
-def test_requeue_leaves_out_the_node_that_is_to_blame(cli, slurm, mail):
+@pytest.mark.parametrize(
+    ("options", "message", "next_node"),
+    [
+        ([], "without node n1", "n2"),
+        (["--nodes=2"], "node n1 is not excluded", "n1"),
+        (["--nodelist=n1"], "node n1 is not excluded", "n1"),
+        pytest.param(["--exclude=n2"], "node n1 is not excluded", "n1", marks=pytest.mark.exhaustive),
+        pytest.param(["--nodes=2", "--partition=all"], "without node n1", "n2", marks=pytest.mark.exhaustive),
+        pytest.param(["--nodes=2", "--partition=low,all"], "without node n1", "n2", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_requeue_leaves_out_the_node_to_blame_if_the_job_can_start_without_it(
+    cli, slurm, mail, options, message, next_node
+):
     job = script("""
         import os
         attempt = os.environ["TRAINSITTER_ATTEMPT"]
@@ -105,10 +118,10 @@ def test_requeue_leaves_out_the_node_that_is_to_blame(cli, slurm, mail):
         if attempt == "1":
             raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
     """)
-    job = slurm.submit(f"exec {RUN} --requeue -- {shlex.join(job)}")
-    wait_until(lambda: "without node n1" in (Path(f"slurm-{job}.out").read_text() if mail.mails else ""))
+    job = slurm.submit(f"exec {RUN} --requeue -- {shlex.join(job)}", *options)
+    wait_until(lambda: message in (Path(f"slurm-{job}.out").read_text() if mail.mails else ""))
     run_again_now(slurm, job)
-    assert [Path(f"ready-{attempt}-0").read_text() for attempt in (1, 2)] == ["n1", "n2"]
+    assert [Path(f"ready-{attempt}-0").read_text() for attempt in (1, 2)] == ["n1", next_node]
     assert [run["cause"] for run in cli.json("ls")] == ["none", "gpu_hardware"]
 
 

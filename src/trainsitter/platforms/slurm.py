@@ -192,26 +192,40 @@ class Slurm(Platform):
             return replace(stop, cause="time_limit", summary="saved and stopped ahead of Slurm's time limit")
         return replace(stop, summary="cancelled with scancel") if state in ("COMPLETING", "CANCELLED") else stop
 
+    def _job_fields(self) -> dict[str, str]:
+        """Return the fields of `scontrol show job` that are set, each up to its first space."""
+        return dict(re.findall(r"(?<!\S)(\w+)=([^\s(]+)", ask("scontrol", "show", "job", self._reference)))
+
+    def _can_start_without(self, hosts: list[str], fields: dict[str, str]) -> bool:
+        """Return False if the job asks for one of these nodes by name, or if its partitions have too few others."""
+        if set(hosts) & set(expand_hosts(fields.get("ReqNodeList", ""))):
+            return False
+        listed = ask("sinfo", "-h", "-p", fields["Partition"], "-o", "%N") if "Partition" in fields else ""
+        others = set(expand_hosts(",".join(listed.split()))).difference(hosts)
+        return not listed or len(others) >= (int_variable(self.environment, "SLURM_JOB_NUM_NODES") or 1)
+
+    def _exclude(self, hosts: list[str]) -> str:
+        """Exclude nodes from the job, which must be pending. Return the end of the message for the user."""
+        listed, fields = ",".join(hosts), self._job_fields()
+        nodes = ",".join(filter(None, [fields.get("ExcNodeList"), listed]))
+        # Slurm would accept the exclusion, and then hold the job for good.
+        if not self._can_start_without(expand_hosts(nodes), fields):
+            return f"but node {listed} is not excluded, since the job could never start without it"
+        for _ in range(3):
+            children.output_of(["scontrol", "update", f"JobId={self._reference}", f"ExcNodeList={nodes}"], timeout=5)
+            if set(hosts) <= set(expand_hosts(self._job_fields().get("ExcNodeList", ""))):
+                return f"without node {listed}"
+        return f"but could not exclude node {listed}"
+
     def requeue(self, without: list[str]) -> str:
         """Requeue the job, excluding the nodes `without`. This ends the job and us. Return a message for the user."""
         job = self._reference
         if (status := self._status()) and status.requeued:
             return f"Slurm has requeued job {job} already"
-        excluded = re.search(r"ExcNodeList=([^\s(]+)", ask("scontrol", "show", "job", job)) if without else None
         children.output_of(["scontrol", "requeue", job], timeout=10)
         if not ((status := self._status()) and status.requeued):
             return f"Slurm would not requeue job {job}; only batch jobs without --no-requeue can be"
-        if not without:
-            return f"requeued job {job}"
-        # Only a pending job's nodes can be changed.
-        listed = ",".join(without)
-        nodes = f"{excluded[1]},{listed}" if excluded else listed
-        for _ in range(3):
-            children.output_of(["scontrol", "update", f"JobId={job}", f"ExcNodeList={nodes}"], timeout=5)
-            now = re.search(r"ExcNodeList=(\S+)", ask("scontrol", "show", "job", job))
-            if now and set(without) <= set(expand_hosts(now[1])):
-                return f"requeued job {job}, without node {listed}"
-        return f"requeued job {job}, but could not exclude node {listed}"
+        return f"requeued job {job}, {self._exclude(without)}" if without else f"requeued job {job}"
 
 
 PLATFORM = Slurm
