@@ -180,3 +180,14 @@ def test_long_training_after_the_only_process_died_is_a_rerun(judge, line, steps
 def test_refused_arguments_after_a_crash_are_a_rerun_only_of_the_same_script(judge, program, cause):
     refusal = f"usage: {program} [-h] [--lr LR]\n{program}: error: the rate must be positive\n"
     assert judge(traceback("KeyError: 'a'") + refusal).cause == cause
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "rank 7 (pid 12) ended first, with code 1; stopping the other ranks",
+        "warning: the disk is filling up",
+    ],
+)
+def test_our_own_message_is_no_part_of_the_exception_before_it(judge, message):
+    assert judge(traceback("KeyError: 'a'") + f"trainsitter: {message}\n").exception.message == "'a'"

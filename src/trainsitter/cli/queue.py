@@ -104,7 +104,7 @@ def _summarise(runs: list[Run], unknown: list[str]) -> None:
     reasons = list(dict.fromkeys(run.waiting_for for run in runs if run.waiting_for))
     for reason in reasons[:3]:
         say(one_line(f"still waiting for {reason}"))
-    states = Counter([*(run.state for run in runs), *("unreadable" for _ in unknown)])
+    states = Counter([*(run.state for run in runs), *("removed or unreadable" for _ in unknown)])
     say(", ".join(f"{count:,} {state}" for state, count in states.items()) or "nothing to wait for")
 
 

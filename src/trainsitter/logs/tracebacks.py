@@ -49,7 +49,7 @@ _TERMINATE = re.compile(r"terminate called after throwing an instance of '([^']+
 _GROUP_MARGIN = re.compile(r"\s*(?:\+-[-+ \d.]*$|[|+] ?)")
 _RICH_FRAME = re.compile(r"(?P<file>.+?):(?P<line>\d{1,9}) ?in ?(?P<function>[\w.<>]+)$")
 _POINTED_CODE = re.compile(r"\s*(?:❱|-*>) *(\d{1,9}) (.*)")
-_BANNERS = ("=====", "```", "-" * 50, "usage: ")  # torchrun, a pasted fence, mpirun, argparse
+_BANNERS = ("=====", "```", "-" * 50, "usage: ", "trainsitter: ")  # torchrun, a pasted fence, mpirun, argparse, we
 _DECORATION = re.compile(r"(?:(?:[╭┌+][─-]{1,400} |  [+|] (?:Exception Group )?|Original ))$")
 # Before Python 3.11 an exception's line is written piece by piece, so ranks that fail together double each piece.
 _DOUBLED = re.compile(
