@@ -16,14 +16,19 @@ from pathlib import Path
 JOBS = Path(__file__).with_name("jobs")
 TRAINSITTER = os.environ.get("TRAINSITTER_BIN") or str(Path(sys.executable).with_name("trainsitter"))
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
+# Seconds after which a wait is taken to be stuck. On a busy machine, starting Ray or Lightning alone can take a minute.
+TIME_LIMIT = 240
 
 
-def wait_until(condition, timeout=60, pause=0.02):
+def wait_until(condition, timeout=TIME_LIMIT, pause=None):
+    """Without `pause`, a costly condition is checked less often, which leaves the CPU to what is waited for."""
     deadline = time.monotonic() + timeout
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(pause)
-    return result
+    while True:
+        began = time.monotonic()
+        if result := condition():
+            return result
+        assert began < deadline, "the condition never came true"
+        time.sleep(pause or min(0.02 + 2 * (time.monotonic() - began), 1))
 
 
 def build_library(source, target):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from harness import TRAINSITTER, wait_until
+from harness import TIME_LIMIT, TRAINSITTER, wait_until
 
 LOGS = Path(__file__).parent / "data/logs"
 ROOT = Path(__file__).parents[1]
@@ -65,7 +65,8 @@ def labelled(folder):
 
 class Cli:
     def __call__(self, *arguments, text=True, **options):
-        defaults = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "timeout": 200, "start_new_session": True}
+        defaults = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "start_new_session": True}
+        defaults["timeout"] = TIME_LIMIT + 60  # so that a run which reaches its own limit can give its verdict
         defaults |= {} if "input" in options else {"stdin": subprocess.DEVNULL}
         return subprocess.run([TRAINSITTER, *map(str, arguments)], text=text, **defaults | options)
 
@@ -97,4 +98,4 @@ def need(program):
 
 def fits(page):
     """Whether the page comes to need no sideways scrolling. Its charts are drawn again a frame after a resize."""
-    return wait_until(lambda: page.evaluate("document.documentElement.scrollWidth <= innerWidth"), timeout=10)
+    return wait_until(lambda: page.evaluate("document.documentElement.scrollWidth <= innerWidth"))

@@ -34,7 +34,7 @@ def test_on_a_warning_all_ranks_save_and_stop_at_one_step(cli, web, monkeypatch,
     monkeypatch.setenv("TRAINSITTER_NOTIFY", web.url)
     with open("output", "w") as output:
         run = cli.start("run", "--", *job(trainer, 10**6, ranks=ranks), stdout=output, stderr=output)
-    wait_until(lambda: any("loss" in shown["metrics"] for shown in cli.json("ls")), timeout=180)
+    wait_until(lambda: any("loss" in shown["metrics"] for shown in cli.json("ls")))
     run.send_signal(number)
     assert run.wait() == (143 if number == signal.SIGTERM else 0)
     shown, ends = cli.last(), re.findall(r"ended at (\d+)", Path("output").read_text())

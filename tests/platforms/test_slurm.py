@@ -84,7 +84,7 @@ def run_again_now(slurm, job):
         slurm("scontrol", "update", f"job={job}", "StartTime=now")
         return list(Path().glob("ready-2-*"))
 
-    wait_until(has_started, 120)
+    wait_until(has_started)
     wait_until(lambda: not slurm("squeue", "-h", "-j", job))
 
 

@@ -24,7 +24,7 @@ def finish(slurm, job):
 
 
 def finish_after_requeue(slurm, job):
-    wait_until(lambda: not slurm("squeue", "-h", "-j", job), 120, pause=0.5)
+    wait_until(lambda: not slurm("squeue", "-h", "-j", job), pause=0.5)
     return finish(slurm, job) + slurm("scontrol", "show", "job", job)
 
 

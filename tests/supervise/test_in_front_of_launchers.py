@@ -10,10 +10,11 @@ from pathlib import Path
 import psutil
 import pytest
 from cluster import loopback_only
-from harness import JOBS, marked_line, torchrun, wait_until
+from harness import JOBS, TIME_LIMIT, marked_line, torchrun, wait_until
 from support import need, script
 
 pytestmark = pytest.mark.slow
+IF_STUCK = f"--timeout={TIME_LIMIT}"
 
 JOB = """
 import ctypes, os, signal, sys, time
@@ -88,7 +89,7 @@ def test_a_task_that_fails_before_its_agent_is_up(cli, slurm):
 
 
 def test_a_hang_is_placed_and_stopped(cli, slurm):
-    verdict = cli.verdict([*srun(2, 4), *job("hang", 2)], "--hang-after=2s", "--on-hang=stop", "--timeout=60")
+    verdict = cli.verdict([*srun(2, 4), *job("hang", 2)], "--hang-after=2s", "--on-hang=stop", IF_STUCK)
     assert blamed(verdict) == ("hang", 2, "n2", line_of("def load") + 1)
     assert verdict["exit_code"] == 124
 
@@ -142,7 +143,7 @@ def test_a_failing_card_on_another_node(cli, slurm, gpus):
     """
     Path("n2").mkdir()
     own_cards = '[ $SLURMD_NODENAME = n2 ] && NVML_STATE=$PWD/n2; exec "$@"'
-    run = cli.start("run", "--timeout=40", "--", *srun(2, 2), "sh", "-c", own_cards, "sh", *script(code))
+    run = cli.start("run", IF_STUCK, "--", *srun(2, 2), "sh", "-c", own_cards, "sh", *script(code))
     assert any("n2: GPU 0 reported Xid 79" in line for line in run.stderr)
     Path("warned").touch()
     run.communicate()
@@ -221,7 +222,7 @@ def test_an_exception_on_mpirun_s_second_host(cli, mpirun):
 
 @pytest.mark.exhaustive
 def test_a_hang_under_mpirun_compares_both_hosts(cli, mpirun):
-    verdict = cli.verdict([*mpirun, *job("hang", 2)], "--hang-after=2s", "--on-hang=stop", "--timeout=60")
+    verdict = cli.verdict([*mpirun, *job("hang", 2)], "--hang-after=2s", "--on-hang=stop", IF_STUCK)
     assert blamed(verdict) == ("hang", 2, "second", line_of("def load") + 1)
     assert verdict["victims"] == [0, 1, 3]
     wait_until(lambda: not agents())
@@ -272,7 +273,7 @@ def test_a_ray_worker_is_named_by_actor_and_rank(cli, monkeypatch, fault, cause,
     options = ["--hang-after=4s", "--on-hang=stop"] if fault == "hang" else []
     with tempfile.TemporaryDirectory() as folder:  # the paths of its sockets must be short
         monkeypatch.setenv("RAY_TMPDIR", folder)
-        verdict = cli.verdict([*loopback_only(), sys.executable, "driver.py", fault], *options, "--timeout=60")
+        verdict = cli.verdict([*loopback_only(), sys.executable, "driver.py", fault], *options, IF_STUCK)
     assert (verdict["cause"], (verdict["culprit"] or {}).get("rank")) == (cause, 1), verdict
     assert "actor Trainer" in verdict["summary"]
     assert text is None or text in DRIVER.splitlines()[verdict["location"]["line"] - 1]

@@ -252,7 +252,7 @@ while not os.path.exists("go"):
     if rank == 0: print(f"step {step} loss 0.5")
 """
     nodes = start(cli, web, code)
-    wait_until(lambda: cli.json("perf")["bottleneck"] == "rank", timeout=120, pause=2)
+    wait_until(lambda: cli.json("perf")["bottleneck"] == "rank", pause=2)
     assert finish(nodes) == [0, 0]
     run = cli.last()
     assert run["performance"]["summary"].startswith("Rank 1 (n1) holds the others up")
