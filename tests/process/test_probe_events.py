@@ -1,4 +1,4 @@
-"""The record of a job does not depend on the order in which its processes' event files are read."""
+"""The probe's event files give the same record in any order, and despite damage."""
 
 import itertools
 import os
@@ -42,3 +42,16 @@ def test_a_rank_and_its_launcher_in_any_order(order):
 
     assert (launcher.rank, rank.rank, rank.parent) == (None, 7, launcher.pid)
     assert "KeyError" in rank.raised[0].traceback
+
+
+def test_json_that_is_nested_too_deeply_is_passed_over():
+    nested = '{"event": "rank", "unknown": ' + "[" * 100_000
+    start = '{"event": "start", "time": 1, "pid": 7, "rank": 3}'
+    Path("4194304-a.events").write_text(f'{start}\n{nested}\n{{"event": "exit", "time": 2, "code": 1}}\n')
+    for suffix in ("trouble", "stacks"):
+        Path(f"4194304-a.{suffix}").write_text(nested)
+    with selectors.DefaultSelector() as selector:
+        probes = Probes(Path(), selector)
+        assert probes.take_answer("4194304-a") is None
+        (process,) = probes.close()
+    assert (process.rank, process.exit_call.code, process.snapshot) == (3, 1, None)

@@ -93,7 +93,7 @@ class JobReports:
             self._copies_read[pid] = start + len(lines + newline)
         reports = []
         for line in lines.splitlines():
-            with suppress(msgspec.DecodeError):
+            with suppress(msgspec.DecodeError, RecursionError):
                 reports.append(report := msgspec.json.decode(line, type=Report))
                 report.time /= 1e9
         return reports
@@ -114,7 +114,7 @@ class JobReports:
     def _read(self, pid: int, data: bytes) -> list[Report]:
         by_serial = {}
         for start in range(0, len(data), SLOT_SIZE):
-            with suppress(msgspec.DecodeError):  # never written, or being written
+            with suppress(msgspec.DecodeError, RecursionError):  # never written, or being written
                 report = msgspec.json.decode(data[start : start + SLOT_SIZE].rstrip(), type=Report)
                 if report.serial > self._read_up_to.get(pid, 0):
                     by_serial[report.serial] = report

@@ -113,11 +113,11 @@ class Probes:
         followed.offset += len(complete)
         for row in complete.splitlines():
             if row.startswith(b'{"event"'):
-                with suppress(msgspec.DecodeError):
+                with suppress(msgspec.DecodeError, RecursionError):
                     self._apply(followed, _decode(row))
             elif (process := followed.process) and len(process.crash or "") < _LONGEST_CRASH:
                 process.crash = (process.crash or "") + row.decode(errors="replace") + "\n"  # faulthandler's own words
-        with suppress(OSError, msgspec.DecodeError):
+        with suppress(OSError, msgspec.DecodeError, RecursionError):
             if followed.process is not None:
                 path = self._scratch / f"{name}.trouble"
                 followed.process.snapshot = msgspec.json.decode(path.read_bytes(), type=Snapshot)
@@ -262,7 +262,7 @@ class Probes:
         return [record for record in recorder.read_records(self._scratch) if record.rank in asked.difference(waiting)]
 
     def take_answer(self, name: str) -> Snapshot | None:
-        with suppress(OSError, msgspec.DecodeError):
+        with suppress(OSError, msgspec.DecodeError, RecursionError):
             path = self._scratch / f"{name}.stacks"
             data = path.read_bytes()
             path.unlink()

@@ -27,7 +27,7 @@ class _Groups(msgspec.Struct):
 
 
 def _groups(scratch: Path, rank: int) -> _Groups:
-    with suppress(OSError, msgspec.DecodeError):
+    with suppress(OSError, msgspec.DecodeError, RecursionError):
         return msgspec.json.decode((scratch / f"groups_rank_{rank}").read_bytes(), type=_Groups)
     return _Groups()
 
