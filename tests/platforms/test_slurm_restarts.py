@@ -18,7 +18,7 @@ THREE_NODES = ("-N3", "--partition=all")
 
 
 def finish(slurm, job):
-    wait_until(lambda: not slurm("squeue", "-h", "-j", job), 45, pause=0.2)
+    wait_until(lambda: not slurm("squeue", "-h", "-j", job), pause=0.2)
     assert not Path("overlaps").exists()
     return Path(f"slurm-{job}.out").read_text()
 
