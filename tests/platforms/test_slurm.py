@@ -79,12 +79,9 @@ def test_a_lost_node(cli, slurm, mail):
     )
 
 
-def run_again_now(slurm, job):
-    def has_started():
-        slurm("scontrol", "update", f"job={job}", "StartTime=now")
-        return list(Path().glob("ready-2-*"))
-
-    wait_until(has_started)
+def wait_for_second_run(slurm, job):
+    """Slurm delays a requeued job until its old credential has expired. A node may refuse one that starts earlier."""
+    wait_until(lambda: list(Path().glob("ready-2-*")))
     wait_until(lambda: not slurm("squeue", "-h", "-j", job))
 
 
@@ -92,7 +89,7 @@ def test_preemption_with_requeue(cli, slurm, mail):
     job = start_on_both_nodes(slurm)
     slurm.submit("true", "-N2", "--exclusive", "--partition=high")
     wait_until(lambda: mail.mails)
-    run_again_now(slurm, job)
+    wait_for_second_run(slurm, job)
     assert [(run["cause"], run["attempts"]) for run in cli.json("ls")] == [("none", 2), ("preempted", 1)]
     assert len(mail.mails) == 2 and Path("ready-2-0").read_text() == "preempted"
 
@@ -120,7 +117,7 @@ def test_requeue_leaves_out_the_node_to_blame_if_the_job_can_start_without_it(
     """)
     job = slurm.submit(f"exec {RUN} --requeue -- {shlex.join(job)}", *options)
     wait_until(lambda: message in (Path(f"slurm-{job}.out").read_text() if mail.mails else ""))
-    run_again_now(slurm, job)
+    wait_for_second_run(slurm, job)
     assert [Path(f"ready-{attempt}-0").read_text() for attempt in (1, 2)] == ["n1", next_node]
     assert [run["cause"] for run in cli.json("ls")] == ["none", "gpu_hardware"]
 
