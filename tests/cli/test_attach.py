@@ -54,7 +54,6 @@ def start(command, **options):
 
 
 def pid_in(file):
-    wait_until(lambda: Path(file).exists() and Path(file).read_text())
     return int(wait_for_text(file))
 
 
