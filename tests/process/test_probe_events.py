@@ -44,12 +44,16 @@ def test_a_rank_and_its_launcher_in_any_order(order):
     assert "KeyError" in rank.raised[0].traceback
 
 
-def test_json_that_is_nested_too_deeply_is_passed_over():
-    nested = '{"event": "rank", "unknown": ' + "[" * 100_000
-    start = '{"event": "start", "time": 1, "pid": 7, "rank": 3}'
-    Path("4194304-a.events").write_text(f'{start}\n{nested}\n{{"event": "exit", "time": 2, "code": 1}}\n')
+@pytest.mark.parametrize(
+    "damaged",
+    [b'{"event": "rank", "unknown": ' + b"[" * 100_000, b'{"event": "\xff", "time": 1}', b'{"event": "ra'],
+    ids=["nested too deeply", "not UTF-8", "cut short"],
+)
+def test_damaged_json_is_passed_over(damaged):
+    start = b'{"event": "start", "time": 1, "pid": 7, "rank": 3}'
+    Path("4194304-a.events").write_bytes(b"\n".join([start, damaged, b'{"event": "exit", "time": 2, "code": 1}\n']))
     for suffix in ("trouble", "stacks"):
-        Path(f"4194304-a.{suffix}").write_text(nested)
+        Path(f"4194304-a.{suffix}").write_bytes(damaged)
     with selectors.DefaultSelector() as selector:
         probes = Probes(Path(), selector)
         assert probes.take_answer("4194304-a") is None

@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 from trainsitter.model.errors import TrainsitterError
+from trainsitter.model.json_decoding import decode_optional
 
 
 class Holder(msgspec.Struct):
@@ -89,8 +90,8 @@ class Leases:
             with suppress(OSError), open(_open(path, create=False), "rb") as file:
                 if not _try_lock(file.fileno()):
                     holder = Holder()
-                    with suppress(OSError, msgspec.DecodeError):
-                        holder = msgspec.json.decode(file.read(4096), type=Holder)
+                    with suppress(OSError):
+                        holder = decode_optional(file.read(4096), Holder) or holder
                     uuid = path.name.partition(".")[0]
                     found.setdefault(uuid, []).append(holder)
         return found

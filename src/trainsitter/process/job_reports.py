@@ -10,6 +10,7 @@ from typing import Literal
 import msgspec
 
 from trainsitter.job_api import SLOT_SIZE
+from trainsitter.model.json_decoding import decode_optional
 from trainsitter.process import table
 
 _LARGEST_FILE = 1 << 20
@@ -93,9 +94,9 @@ class JobReports:
             self._copies_read[pid] = start + len(lines + newline)
         reports = []
         for line in lines.splitlines():
-            with suppress(msgspec.DecodeError, RecursionError):
-                reports.append(report := msgspec.json.decode(line, type=Report))
+            if report := decode_optional(line, Report):
                 report.time /= 1e9
+                reports.append(report)
         return reports
 
     @staticmethod
@@ -114,10 +115,10 @@ class JobReports:
     def _read(self, pid: int, data: bytes) -> list[Report]:
         by_serial = {}
         for start in range(0, len(data), SLOT_SIZE):
-            with suppress(msgspec.DecodeError, RecursionError):  # never written, or being written
-                report = msgspec.json.decode(data[start : start + SLOT_SIZE].rstrip(), type=Report)
-                if report.serial > self._read_up_to.get(pid, 0):
-                    by_serial[report.serial] = report
+            # A slot does not decode if it was never written, or is being written.
+            report = decode_optional(data[start : start + SLOT_SIZE].rstrip(), Report)
+            if report and report.serial > self._read_up_to.get(pid, 0):
+                by_serial[report.serial] = report
         reports = [by_serial[serial] for serial in sorted(by_serial)]
         if latest := max(reports, key=lambda report: report.serial, default=None):
             self._read_up_to[pid] = latest.serial

@@ -14,6 +14,7 @@ import msgspec
 from trainsitter import probe
 from trainsitter.model.attempt_record import DebuggerQuit, ExitCall, Process
 from trainsitter.model.collectives import RankRecord
+from trainsitter.model.json_decoding import decode_optional
 from trainsitter.model.provenance import Interpreter
 from trainsitter.model.stacks import Raised, Snapshot
 from trainsitter.model.verdict import Location
@@ -46,9 +47,6 @@ class _Event(msgspec.Struct):
     status: int | None = None
     frames: list[Location] = []
     on_request: bool = False
-
-
-_decode = msgspec.json.Decoder(_Event).decode
 
 
 @dataclass
@@ -113,14 +111,14 @@ class Probes:
         followed.offset += len(complete)
         for row in complete.splitlines():
             if row.startswith(b'{"event"'):
-                with suppress(msgspec.DecodeError, RecursionError):
-                    self._apply(followed, _decode(row))
+                if event := decode_optional(row, _Event):
+                    self._apply(followed, event)
             elif (process := followed.process) and len(process.crash or "") < _LONGEST_CRASH:
                 process.crash = (process.crash or "") + row.decode(errors="replace") + "\n"  # faulthandler's own words
-        with suppress(OSError, msgspec.DecodeError, RecursionError):
-            if followed.process is not None:
-                path = self._scratch / f"{name}.trouble"
-                followed.process.snapshot = msgspec.json.decode(path.read_bytes(), type=Snapshot)
+        with suppress(OSError):
+            path = self._scratch / f"{name}.trouble"
+            if followed.process and (snapshot := decode_optional(path.read_bytes(), Snapshot)):
+                followed.process.snapshot = snapshot
 
     def _follow(self, name: str) -> _Followed:
         pid = int(name.partition("-")[0])
@@ -262,11 +260,11 @@ class Probes:
         return [record for record in recorder.read_records(self._scratch) if record.rank in asked.difference(waiting)]
 
     def take_answer(self, name: str) -> Snapshot | None:
-        with suppress(OSError, msgspec.DecodeError, RecursionError):
+        with suppress(OSError):
             path = self._scratch / f"{name}.stacks"
             data = path.read_bytes()
             path.unlink()
-            return msgspec.json.decode(data, type=Snapshot)
+            return decode_optional(data, Snapshot)
         return None
 
     def ended(self, pid: int, status: int) -> None:

@@ -11,6 +11,7 @@ import msgspec
 
 from trainsitter.config.installing import install_command
 from trainsitter.logs.frames import is_users
+from trainsitter.model.json_decoding import decode_optional
 from trainsitter.model.stacks import Thread
 from trainsitter.model.verdict import Location
 from trainsitter.process import children
@@ -58,10 +59,7 @@ def _dump(pid: int, *flags: str, timeout: float = 3) -> list[_Thread]:
     if (executable := program()) is None:
         return []
     text = children.output_of([executable, "dump", *flags, "--json", "--full-filenames", "--pid", str(pid)], timeout)
-    try:
-        return msgspec.json.decode(text, type=list[_Thread])
-    except msgspec.DecodeError:
-        return []
+    return decode_optional(text, list[_Thread]) or []
 
 
 def _main_thread(threads: list[_Thread], pid: int) -> _Thread | None:

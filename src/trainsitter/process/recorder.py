@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from trainsitter.logs.decoding import NotALog
 from trainsitter.logs.flight_recorder import load_dump, summarize
 from trainsitter.model.collectives import Call, RankRecord, pack_ranks
+from trainsitter.model.json_decoding import decode_optional
 
 _DUMP = re.compile(r"(gloo|nccl|watchdog)_rank_(\d+)")
 _GLOO = "gloo "
@@ -27,8 +28,8 @@ class _Groups(msgspec.Struct):
 
 
 def _groups(scratch: Path, rank: int) -> _Groups:
-    with suppress(OSError, msgspec.DecodeError, RecursionError):
-        return msgspec.json.decode((scratch / f"groups_rank_{rank}").read_bytes(), type=_Groups)
+    with suppress(OSError):
+        return decode_optional((scratch / f"groups_rank_{rank}").read_bytes(), _Groups) or _Groups()
     return _Groups()
 
 

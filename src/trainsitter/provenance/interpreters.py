@@ -8,9 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-import msgspec
-
 from trainsitter.model.attempt_record import Process
+from trainsitter.model.json_decoding import decode_optional
 from trainsitter.model.provenance import Interpreter
 from trainsitter.process import children, table
 from trainsitter.provenance import commands, packages
@@ -40,9 +39,7 @@ def _ask(program: str, environment: Mapping[str, str]) -> Interpreter | None:
         return None
     quiet = {name: value for name, value in environment.items() if not name.startswith("TRAINSITTER_")}
     lines = children.output_of([program, "-c", _DESCRIBE], timeout=10, env=quiet).splitlines()
-    with suppress(msgspec.DecodeError, IndexError):
-        return msgspec.json.decode(lines[-1], type=Interpreter)
-    return None
+    return decode_optional(lines[-1], Interpreter) if lines else None
 
 
 def _from_command(command: Sequence[str]) -> Interpreter | None:

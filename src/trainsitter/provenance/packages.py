@@ -10,6 +10,8 @@ from urllib.parse import unquote, urlsplit
 
 import msgspec
 
+from trainsitter.model.json_decoding import decode_optional
+
 
 class Package(NamedTuple):
     version: str
@@ -36,9 +38,7 @@ def _read_package(path: str) -> tuple[str, Package] | None:
     name, version = (re.search(rb"(?m)^%b: *([!-~]+)" % field, metadata) for field in (b"Name", b"Version"))
     if name is None or version is None:
         return None
-    origin = _DirectUrl()
-    with suppress(ValueError, msgspec.DecodeError):
-        origin = msgspec.json.decode(_head(f"{path}/direct_url.json"), type=_DirectUrl)
+    origin = decode_optional(_head(f"{path}/direct_url.json"), _DirectUrl) or _DirectUrl()
     commit = str(origin.vcs_info.get("commit_id", ""))[:12] or None
     source = unquote(urlsplit(origin.url).path) if origin.dir_info.get("editable") else None
     return re.sub(r"[-_.]+", "-", name[1].decode()).lower(), Package(version[1].decode(), commit, source)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-import msgspec
+from trainsitter.model.json_decoding import decode_optional
 
 T = TypeVar("T")
 
@@ -45,6 +45,6 @@ def write_atomically(path: Path, data: bytes, *, mode: int = 0o600, durable: boo
 
 def read_optional(path: Path, kind: type[T]) -> T | None:
     """Return the JSON file decoded as `kind`, or None if it is missing or malformed."""
-    with suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
-        return msgspec.json.decode(path.read_bytes(), type=kind)
+    with suppress(OSError):
+        return decode_optional(path.read_bytes(), kind)
     return None

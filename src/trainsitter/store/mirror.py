@@ -14,7 +14,7 @@ from trainsitter.model.errors import TrainsitterError
 from trainsitter.model.performance import RANK_SHARES, TIME_SPANS
 from trainsitter.model.ranks import RANKS
 from trainsitter.store.buckets import Bucket, open_bucket
-from trainsitter.store.files import make_private_folder, write_atomically
+from trainsitter.store.files import make_private_folder, read_optional, write_atomically
 from trainsitter.store.output import OutputReader
 from trainsitter.store.runs import attempt_folders
 
@@ -126,12 +126,13 @@ class Mirror:
 def unfinished(home: Path, url: str) -> Iterator[MirrorState]:
     """Yield the state of each unfinished copy to `url`, and forget those whose run has been removed."""
     for file in (home / "mirroring").glob("*.json"):
-        with suppress(OSError, msgspec.DecodeError):
-            state = msgspec.json.decode(file.read_bytes(), type=MirrorState)
-            if not os.path.isdir(state.folder):
+        if (state := read_optional(file, MirrorState)) is None:
+            continue
+        if not os.path.isdir(state.folder):
+            with suppress(OSError):
                 file.unlink()
-            elif state.url == url:
-                yield state
+        elif state.url == url:
+            yield state
 
 
 class Replica:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 
+from trainsitter.model.json_decoding import decode_optional
 from trainsitter.model.samples import NodeSamples
 from trainsitter.store.runs import node_folders
 
@@ -21,7 +22,7 @@ def stored_samples(run_folder: Path, *, without: Path | None = None) -> list[Nod
     """Return those of each node that has any, apart from the node whose folder is `without`."""
     found = []
     for folder in node_folders(run_folder):
-        with suppress(OSError, EOFError, zlib.error, msgspec.DecodeError):
+        with suppress(OSError, EOFError, zlib.error):
             if folder != without:
-                found.append(msgspec.json.decode(gzip.decompress((folder / SAMPLES).read_bytes()), type=NodeSamples))
-    return [samples for samples in found if samples.format == 1]
+                found.append(decode_optional(gzip.decompress((folder / SAMPLES).read_bytes()), NodeSamples))
+    return [samples for samples in found if samples and samples.format == 1]

@@ -10,6 +10,7 @@ from typing import TypeVar
 import msgspec
 
 from trainsitter.guard import call_with_timeout, guard
+from trainsitter.model.json_decoding import decode_optional
 from trainsitter.store.buckets import Bucket, Folder
 from trainsitter.store.election import BID_LIFETIME
 
@@ -123,8 +124,8 @@ class SharedStore:
 
     def get(self, name: str, kind: type[T]) -> T | None:
         for data in filter(None, self._call_each(lambda bucket: bucket.get(self._key(name)), until=bool)):
-            with suppress(msgspec.DecodeError):
-                return msgspec.json.decode(data, type=kind)
+            if (value := decode_optional(data, kind)) is not None:
+                return value
         return None
 
     def delete(self, name: str) -> None:

@@ -13,6 +13,7 @@ from trainsitter.hardware import devices
 from trainsitter.hardware.backend import GPU_BACKEND
 from trainsitter.hardware.gpus import USUAL_MEMORY_LIMIT, Card, CardHealth
 from trainsitter.model.health import Check, failed
+from trainsitter.model.json_decoding import decode_optional
 from trainsitter.model.units import format_size
 from trainsitter.process import children, table
 from trainsitter.process.module_command import module_command
@@ -37,10 +38,7 @@ def main() -> None:
 def _read(sysfs: Path) -> _Reading | None:
     if not GPU_BACKEND.is_installed():
         return _Reading([], GPU_BACKEND.count_on_bus(sysfs))
-    try:
-        return msgspec.json.decode(children.output_of(module_command(__name__, str(sysfs)), _TIMEOUT), type=_Reading)
-    except msgspec.DecodeError:
-        return None
+    return decode_optional(children.output_of(module_command(__name__, str(sysfs)), _TIMEOUT), _Reading)
 
 
 def _judge(name: str, cards: list[CardHealth], find: Callable[[CardHealth], Finding], well: str, cause: str) -> Check:

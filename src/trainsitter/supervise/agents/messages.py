@@ -14,6 +14,7 @@ import msgspec
 from trainsitter.model.attempt_record import GpuEvent, OomKill, Process
 from trainsitter.model.collectives import RankRecord
 from trainsitter.model.job_snapshot import JobSnapshot
+from trainsitter.model.json_decoding import decode_optional
 from trainsitter.model.samples import Window
 from trainsitter.process.job_reports import Phase, Report
 
@@ -109,6 +110,6 @@ def write_message(path: Path, message: msgspec.Struct) -> None:
 def read_message(path: Path, kind: type[T]) -> T | None:
     """Return None if the file is missing or is being written."""
     try:
-        return msgspec.json.decode(zlib.decompress(path.read_bytes()), type=kind)
-    except (OSError, zlib.error, msgspec.DecodeError):
+        return decode_optional(zlib.decompress(path.read_bytes()), kind)
+    except (OSError, zlib.error):
         return None

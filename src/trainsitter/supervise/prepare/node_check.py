@@ -5,15 +5,13 @@ import tempfile
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from contextlib import suppress
-
-import msgspec
 
 from trainsitter import redact
 from trainsitter.config import Settings
 from trainsitter.guard import guard, start_thread
 from trainsitter.hardware.health import node
 from trainsitter.model.health import NodeHealth, failed
+from trainsitter.model.json_decoding import decode_optional
 from trainsitter.model.units import format_duration
 from trainsitter.model.verdict import Citation, Culprit, Verdict, make_verdict
 from trainsitter.platforms.base import NotReady
@@ -89,8 +87,7 @@ def check_allocation(
         lines = [str(error).encode()]
     found = {}
     for line in lines:
-        with suppress(msgspec.DecodeError):
-            health = msgspec.json.decode(line[line.find(b"{") :], type=NodeHealth)  # srun may label the line
+        if health := decode_optional(line[line.find(b"{") :], NodeHealth):  # srun may label the line
             found[health.node] = health
     if not found:
         reason = lines[0].decode(errors="replace") if lines else "no answer"
