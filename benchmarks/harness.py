@@ -3,21 +3,25 @@
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 import uuid
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
+
+import psutil
 
 JOBS = Path(__file__).with_name("jobs")
 TRAINSITTER = os.environ.get("TRAINSITTER_BIN") or str(Path(sys.executable).with_name("trainsitter"))
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
 # Seconds after which a wait is taken to be stuck. On a busy machine, starting Ray or Lightning alone can take a minute.
 TIME_LIMIT = 240
+_RESERVED_PORTS = []
 
 
 def wait_until(condition, timeout=TIME_LIMIT, pause=None):
@@ -37,9 +41,31 @@ def build_library(source, target):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port that the kernel will give to nobody else. A server that sets SO_REUSEADDR may listen on it."""
+    _RESERVED_PORTS.append(reserved := socket.socket())
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reserved.bind(("127.0.0.1", 0))
+    return reserved.getsockname()[1]
+
+
+def signal_each(processes, number):
+    """Helpers such as git come and go, so one that has ended since it was listed is passed over."""
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+def suspend_tree(pid):
+    """Stops a process and all below it, each before its children are listed, and gives them with the deepest first."""
+    with suppress(psutil.NoSuchProcess):
+        (process := psutil.Process(pid)).suspend()
+        return [*chain.from_iterable(suspend_tree(child.pid) for child in process.children()), process]
+    return []
+
+
+def kill_tree(pid):
+    """Kills a process and all below it as a power cut would: none of them sees another die."""
+    signal_each(suspend_tree(pid), signal.SIGKILL)
 
 
 def torchrun(ranks, *arguments):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from harness import free_port, wait_until
+from harness import free_port, kill_tree, wait_until
 from support import need
 
 SLURM_CONF = """
@@ -82,14 +82,15 @@ class Slurm:
             lambda: self("sinfo", "-h", "-p", "all", "-t", "idle", "-o", "%D") == "3" and not self("squeue", "-h")
         )
 
+    def wait_for(self, job):
+        wait_until(lambda: not self("squeue", "-h", "-j", job), pause=0.2)
+
     def submit(self, script, *options):
         return self("sbatch", "--parsable", "--open-mode=append", *options, input=f"#!/bin/sh\n{script}\n")
 
     def stop(self):
         for daemon in reversed(self._daemons):
-            with suppress(psutil.Error):
-                for process in [*daemon.children(recursive=True), daemon]:
-                    process.kill()
+            kill_tree(daemon.pid)
             daemon.wait()
 
 

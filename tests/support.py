@@ -58,6 +58,12 @@ def is_gone(pid):
         return True
 
 
+def children_of(pid):
+    """The pid, name and command of each child. One that ends while it is being read is left out."""
+    found = psutil.process_iter(["pid", "ppid", "name", "cmdline"], ad_value="")
+    return [each.info for each in found if each.info["ppid"] == pid]
+
+
 def labelled(folder):
     rows = (LOGS / folder / "labels.jsonl").read_text().splitlines()
     return [json.loads(row) | {"path": LOGS / folder / json.loads(row)["file"]} for row in rows]
@@ -82,7 +88,15 @@ class Cli:
         return json.loads(done.stdout)
 
     def last(self):
-        return self.json("show", "last")
+        """The newest run. A job may show itself before its supervisor has recorded it, so the first run is waited for."""
+
+        def shown():
+            done = self("show", "last", "--json")
+            found = json.loads(done.stdout)
+            assert done.returncode == 0 or found["error"]["code"] == "no_such_run", done.stderr
+            return done.returncode == 0 and found
+
+        return wait_until(shown)
 
     def verdict(self, command, *options):
         self("run", "--verdict", "verdict.json", *options, "--", *command)

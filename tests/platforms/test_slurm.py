@@ -26,9 +26,8 @@ def start_on_both_nodes(slurm, *arguments, sbatch=()):
 
 
 def the_end(cli, slurm, mail, job):
-    wait_until(
-        lambda: not slurm("squeue", "-h", "-j", job) and not any(r["state"] == "running" for r in cli.json("ls")), 120
-    )
+    slurm.wait_for(job)
+    wait_until(lambda: not any(run["state"] == "running" for run in cli.json("ls")))
     (run,), (sent,) = cli.json("ls"), mail.mails
     assert run["verdict"]["summary"].partition(" (")[0] in sent["Subject"]
     return run
@@ -82,7 +81,7 @@ def test_a_lost_node(cli, slurm, mail):
 def wait_for_second_run(slurm, job):
     """Slurm delays a requeued job until its old credential has expired. A node may refuse one that starts earlier."""
     wait_until(lambda: list(Path().glob("ready-2-*")))
-    wait_until(lambda: not slurm("squeue", "-h", "-j", job))
+    slurm.wait_for(job)
 
 
 def test_preemption_with_requeue(cli, slurm, mail):
@@ -125,7 +124,7 @@ def test_requeue_leaves_out_the_node_to_blame_if_the_job_can_start_without_it(
 def test_steps_and_array_tasks_are_separate_runs(cli, slurm):
     step = f"srun -n2 {TRAINSITTER} run -- true"
     job = slurm.submit(f"{step}\n{step}", "-N2", "--array=0-1")
-    wait_until(lambda: not slurm("squeue", "-h", "-j", job))
+    slurm.wait_for(job)
     assert [(run["state"], run["nodes"]) for run in cli.json("ls")] == [("succeeded", 2)] * 4
 
 

@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import wait_until
 
 from trainsitter.platforms.slurm_records import look_up
 
@@ -85,7 +84,7 @@ def test_each_task_of_an_array_on_real_slurm(cli, slurm):
     script = f"case $SLURM_ARRAY_TASK_ID in 3) echo '{errors[3]}';; 4) echo '{errors[4]}';; esac; exit 1"
     patterns = ["%x-%4A-%3a-%N.txt", "%8j.%J.%u.%n.%t.%s.100%%.txt"]
     arrays = [slurm.submit(script, "--array=3,4", "--job-name=my job", f"--output={each}") for each in patterns]
-    wait_until(lambda: not slurm("squeue", "-h"))
+    slurm.wait_until_idle()
     for array in arrays:
         for task, error in errors.items():
             assert [Path(path).read_text() for path in look_up(f"{array}_{task}", []).logs] == [error + "\n"]

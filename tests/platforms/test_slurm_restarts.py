@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 from cluster import loopback_only
-from harness import JOBS, TRAINSITTER, wait_until
+from harness import JOBS, TRAINSITTER, kill_tree, wait_until
 from restarts import RESUME, starts
+from support import children_of
 
 from trainsitter.platforms.slurm_steps import _with_new_addresses, _without
 
@@ -18,13 +19,12 @@ THREE_NODES = ("-N3", "--partition=all")
 
 
 def finish(slurm, job):
-    wait_until(lambda: not slurm("squeue", "-h", "-j", job), pause=0.2)
+    slurm.wait_for(job)
     assert not Path("overlaps").exists()
     return Path(f"slurm-{job}.out").read_text()
 
 
 def finish_after_requeue(slurm, job):
-    wait_until(lambda: not slurm("squeue", "-h", "-j", job), pause=0.5)
     return finish(slurm, job) + slurm("scontrol", "show", "job", job)
 
 
@@ -74,15 +74,11 @@ def test_a_node_that_dies_under_no_kill_is_replaced(cli, slurm):
 
 @pytest.mark.exhaustive
 def test_a_step_that_outlives_its_srun_is_ended_first(cli, slurm):
-    import psutil
-
     job = slurm.submit(f"echo $$ > pid; exec {RUN} --retries=2 -- srun {JOB} --fault=1:1:3:hang", "-N2")
     wait_until(Path("faults").exists)
-    below = psutil.Process(int(Path("pid").read_text())).children(recursive=True)
-    for process in reversed([each for each in below if each.name() == "srun"]):
-        process.suspend()
-    for process in [each for each in below if each.name() == "srun"]:
-        process.kill()
+    supervisor = int(Path("pid").read_text())
+    (srun,) = [child["pid"] for child in children_of(supervisor) if child["name"] == "srun"]
+    kill_tree(srun)
     output = finish(slurm, job)
     assert (nodes_of(2), cli.last()["state"]) == (["n1", "n2"], "succeeded"), output
 

@@ -65,7 +65,7 @@ def test_a_job_that_cannot_save_keeps_all_its_time_and_its_owner_hears_of_the_li
     job = slurm.submit(f"{ends_in(16)}\n{RUN} -- {shlex.join(command)}\ntrue")
     assert "time limit" in wait_until(lambda: mail.mails)[0]["Subject"]
     assert not is_gone(wait_for_text("ready"))
-    wait_until(lambda: not slurm("squeue", "-h", "-j", job))
+    slurm.wait_for(job)
     assert (cli.last()["state"], cli.last()["cause"]) == ("stopped", "time_limit")
     assert ["stopped" in sent["Subject"] for sent in mail.mails] == [False, True]
 
@@ -75,7 +75,7 @@ def test_scancel_of_a_script_without_exec_is_told_by_the_next_command(cli, slurm
     job = slurm.submit(f"{RUN} -- {shlex.join(script(SAVES))}\ntrue")
     wait_until(lambda: Path("ready").exists() and list(Path("home/running").glob("*.json")))
     slurm("scancel", job)
-    wait_until(lambda: not slurm("squeue", "-h", "-j", job))
+    slurm.wait_for(job)
     assert cli.last()["state"] != "running" and len(mail.mails) == 1
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 from harness import TRAINSITTER, wait_until
-from support import is_gone, script, wait_for_text
+from support import children_of, is_gone, script, wait_for_text
 
 from trainsitter.process import children
 
@@ -98,13 +98,7 @@ def test_orphans_do_not_stay_zombies(cli):
         stdin=subprocess.PIPE,
     )
     job.stdout.readline()
-
-    def children():
-        return sorted(
-            each.info["name"] for each in psutil.process_iter(["name", "ppid"]) if each.info["ppid"] == job.pid
-        )
-
-    wait_until(lambda: children() == ["cat", "sh", "sh"])
+    wait_until(lambda: sorted(child["name"] for child in children_of(job.pid)) == ["cat", "sh", "sh"])
     job.communicate("\n")
 
 

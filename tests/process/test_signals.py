@@ -2,13 +2,12 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
-from harness import TRAINSITTER, wait_until
-from support import COUNTER, is_gone, script, wait_for_text
+from harness import TRAINSITTER, signal_each, wait_until
+from support import COUNTER, children_of, is_gone, script, wait_for_text
 
 STOPPING = [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT]
 EVERY = [*STOPPING, signal.SIGUSR1, signal.SIGUSR2]
@@ -48,13 +47,12 @@ def test_a_signal_to_our_group_arrives_once(cli):
 
 
 def test_a_signal_to_every_process_as_slurm_sends_it_arrives_once(cli):
-    import psutil
-
     job = cli.start("run", "--", *script(COUNTER))
     job.stdout.readline()
-    for process in [psutil.Process(job.pid), *psutil.Process(job.pid).children(recursive=True)]:
-        if process.name() != "git":
-            process.terminate()
+    supervisor = psutil.Process(job.pid)
+    supervisor.suspend()  # or a pause of this test between two signals would make them two separate requests
+    signal_each([supervisor, *supervisor.children(recursive=True)], signal.SIGTERM)
+    supervisor.resume()
     assert job.wait() == 143
     assert Path("seen").read_text() == "15"
 
@@ -184,11 +182,10 @@ def test_a_killed_canary_does_not_swallow_the_next_signal(cli):
     job.stdout.readline()
 
     def canaries():
-        with suppress(psutil.NoSuchProcess):
-            return [child for child in psutil.Process(job.pid).children() if child.name() == "cat"]
+        return [child["pid"] for child in children_of(job.pid) if child["name"] == "cat"]
 
-    (first,) = canaries()
-    first.terminate()
-    wait_until(lambda: canaries() not in (None, [], [first]))
+    (first,) = wait_until(canaries)
+    os.kill(first, signal.SIGTERM)
+    wait_until(lambda: canaries() not in ([], [first]))
     job.terminate()
     assert job.wait() == 143 and Path("seen").read_text() == "15"

@@ -2,13 +2,14 @@
 
 import os
 import shlex
+import sys
 from pathlib import Path
 
 import pexpect
 import psutil
 import pytest
 from harness import TRAINSITTER, wait_until
-from support import COUNTER, script
+from support import COUNTER, children_of, script
 
 
 def on_terminal(command, *options):
@@ -66,8 +67,8 @@ def test_breakpoint_and_a_ctrl_c_that_the_debugger_takes():
     job = on_terminal(script("answer = 42\nbreakpoint()\nprint('went', 'on')"), "--grace", "0.1")
     job.expect_exact("(Pdb)")
     # Python does not act on a signal that comes between its prompt and its read.
-    (debugger,) = [each for each in psutil.Process(job.pid).children() if each.cmdline()[-1:] == ["job.py"]]
-    wait_until(lambda: debugger.status() == psutil.STATUS_SLEEPING)
+    (debugger,) = [child["pid"] for child in children_of(job.pid) if child["cmdline"] == [sys.executable, "job.py"]]
+    wait_until(lambda: psutil.Process(debugger).status() == psutil.STATUS_SLEEPING)
     job.sendintr()
     job.expect_exact("(Pdb)")
     job.sendline("import time; time.sleep(0.5); print(answer + 1)")

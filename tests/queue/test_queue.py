@@ -9,10 +9,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 import queueing as benchmark
-from harness import TRAINSITTER, wait_until
+from harness import TRAINSITTER, kill_tree, wait_until
 from support import script
 
 GATED = ["sh", "-c", 'echo "$0" >> started; until [ -e "go-$0" ] || [ -e go ]; do sleep 0.02; done']
@@ -245,12 +244,7 @@ def test_results_and_one_digest(cli, mail):
 def test_after_a_reboot_waiting_jobs_run_and_interrupted_ones_are_lost(cli):
     ids = submit(cli, "--sweep=n=a,b", "--", *GATED, "{n}")
     wait_until(lambda: started() and cli.json("show", ids[0])["state"] == "running")
-    keeper = benchmark.dispatcher().parent()
-    everything = [keeper, *keeper.children(recursive=True)]
-    for act in (psutil.Process.suspend, psutil.Process.kill):
-        for process in everything:
-            with benchmark.suppress(psutil.Error):
-                act(process)
+    kill_tree(benchmark.dispatcher().ppid())
     Path("go").touch()
     assert cli("wait").returncode == 1
     assert ([run["state"] for run in cli.json("results")], started()) == (["lost", "succeeded"], ["a", "b"])

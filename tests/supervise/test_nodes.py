@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import socket
 import subprocess
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 import nodes as benchmark
 import psutil
 import pytest
-from harness import wait_until
+from harness import kill_tree, wait_until
 from support import script
 
 HEAD = """
@@ -58,13 +57,6 @@ def start(cli, web, code, count=2, options=(), environments=None):
 def finish(nodes):
     Path("go").touch()
     return [node.wait() for node in nodes]
-
-
-def kill_node(node):
-    for process in [*psutil.Process(node.pid).children(recursive=True), psutil.Process(node.pid)]:
-        process.send_signal(signal.SIGSTOP)
-    for process in [*psutil.Process(node.pid).children(recursive=True), psutil.Process(node.pid)]:
-        process.kill()
 
 
 def gist(verdict):
@@ -120,7 +112,7 @@ def test_a_failure_is_told_while_the_other_nodes_still_wait(cli, web):
 def test_when_node_0_is_gone_a_survivor_reports(cli, web):
     gone, *survivors = start(cli, web, "lose_peer()", 3)
     wait_until(lambda: json.loads(next(Path("home").rglob("seats/0")).read_text())["ranks"])
-    kill_node(gone)
+    kill_tree(gone.pid)
     finish(survivors)
     assert (
         [gist(body["verdict"]) for body in web.bodies] == [gist(cli.last()["verdict"])] == [("node_failure", 0, "n0")]
@@ -132,18 +124,13 @@ def test_if_the_sender_dies_another_node_repeats_the_message(cli):
     with socket.create_server(("127.0.0.1", 0)) as server:
         server.settimeout(60)
         web = type("Hook", (), {"url": f"http://127.0.0.1:{server.getsockname()[1]}"})
-        nodes, keys = start(cli, web, "barrier(); 1 / 0"), []
+        nodes, keys = {node.pid for node in start(cli, web, "barrier(); 1 / 0")}, []
         Path("go").touch()
         for _ in range(2):
-            connection, (_, port) = server.accept()
+            connection, client = server.accept()
             keys += [row for row in connection.recv(1000).split(b"\r\n") if row.startswith(b"Idempotency-Key")]
-            kill_node(
-                next(
-                    n
-                    for n in nodes
-                    if n.poll() is None and any(c.laddr.port == port for c in psutil.Process(n.pid).net_connections())
-                )
-            )
+            (sender,) = nodes & {each.pid for each in psutil.net_connections() if each.laddr == client}
+            kill_tree(sender)
     assert len(keys) == 2 and keys[0] == keys[1]
 
 
@@ -234,7 +221,7 @@ def test_a_node_that_starts_late_is_waited_for(cli, web):
 @pytest.mark.slow
 def test_a_loss_that_the_job_does_not_notice_is_told(cli, web):
     gone, _ = start(cli, web, "barrier()")
-    kill_node(gone)
+    kill_tree(gone.pid)
     assert "node n0 seems to be lost" in wait_until(lambda: web.bodies)[0]["subject"]
 
 

@@ -153,7 +153,7 @@ def test_the_warning_comes_at_once_and_stays_in_the_verdict(cli, web):
 def test_after_a_requeue(cli, slurm):
     run = shlex.join([TRAINSITTER, "run", *RESUMING, "--", *job("ignores")])
     number = slurm.submit(f"{run} || {{ scontrol requeue $SLURM_JOB_ID; sleep 60; }}", "--requeue")
-    wait_until(lambda: not slurm("squeue", "-h", "-j", number), pause=0.5)
+    slurm.wait_for(number)
     assert [len(start_overs(cli.json("show", each["id"]))) for each in cli.json("ls")] == [1, 0]
 
 

@@ -1,27 +1,26 @@
 """A job that is stopped, or whose supervisor is killed, loses no work, and its owner hears of it."""
 
 import json
+import os
 import shlex
 import signal
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
-from harness import TRAINSITTER, wait_until
+from harness import TRAINSITTER, kill_tree, wait_until
 from support import SAVES, is_gone, need, script, wait_for_text
 
 
 def kill_supervisor(cli, *, with_all):
-    supervisor = psutil.Process(cli.last()["supervisor"]["pid"])
-    processes = [supervisor, *(supervisor.children(recursive=True) if with_all else [])]
-    for number in (signal.SIGSTOP, signal.SIGKILL):
-        for process in processes:
-            with suppress(psutil.Error):
-                process.send_signal(number)
-    wait_until(lambda: is_gone(supervisor.pid))
+    pid = cli.last()["supervisor"]["pid"]
+    if with_all:
+        kill_tree(pid)
+    else:
+        os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: is_gone(pid))
 
 
 def ask_twice(cli, first, second):

@@ -4,6 +4,7 @@ import random
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 from faults import CAUSES
 from harness import JOBS, free_port, marked_line, memory_cgroup, torchrun
@@ -45,8 +46,6 @@ def test_a_healthy_job(cli):
 
 
 def test_stopping_torchrun_leaves_no_worker(cli):
-    import psutil
-
     job = cli.start("run", "--", *torchrun(2, DDP, "--steps=1000000"))
     job.stdout.readline()
     tree = psutil.Process(job.pid).children(recursive=True)

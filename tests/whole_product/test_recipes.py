@@ -128,7 +128,7 @@ def test_slurm_on_many_nodes(cli, slurm, mail, monkeypatch, fault):
     }
     Path("job.sh").write_text(recipe("Slurm on many nodes", changes))
     assert slurm("sbatch", "job.sh")
-    wait_until(lambda: not slurm("squeue", "-h"), pause=0.3)
+    slurm.wait_until_idle()
     assert_the_fault_was_handled(cli.last(), mail, fault, rank=3)
 
 
