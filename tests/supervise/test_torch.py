@@ -39,6 +39,13 @@ def test_one_fault_on_one_rank(cli, fault):
     assert done.returncode == 1 and len(done.stderr[done.stderr.rindex("✗") :].splitlines()) <= 20
 
 
+@pytest.mark.parametrize("restarts", [0, 1])
+def test_the_traceback_in_torchruns_summary_is_not_another_attempt(cli, restarts):
+    Path("job.py").write_text("print('step 1 loss 0.5', flush=True)\n{}['label']\n")
+    verdict = cli.verdict(torchrun(1, f"--max-restarts={restarts}", "job.py"))
+    assert verdict["warnings"] == ["An earlier attempt ended with: KeyError: 'label' at job.py:2"] * restarts
+
+
 def test_a_healthy_job(cli):
     done = cli("run", "--", *torchrun(2, DDP))
     run = cli.last()

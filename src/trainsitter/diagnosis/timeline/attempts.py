@@ -75,6 +75,8 @@ def _has_trained_anew(death: Failure, training: TrainingLog, has_one_process: bo
 
 def _died_again(first: Failure, second: Failure) -> bool:
     """Return whether the second failure of a job with one process is that of a rerun. A process dies only once."""
+    if second.quoted:
+        return False
     if first.script is not None and second.exception is None and second.cause == "config":
         return any(PurePath(first.script).name in each.text for each in second.citations)
     if second.script is None or second.in_collective or second.role < Role.SYMPTOM or second.cause in ABOUT_PEERS:
