@@ -62,6 +62,7 @@ def test_a_sweep_of_six_with_two_failures_is_finished_with_one_command(cli):
     Path("train.sh").write_text(TRAIN.replace("exit 3", ":").replace("KeyError: 'lr'", ""))
     done = cli("rerun", sweep, "--failed", cwd="..")
     assert done.returncode == 0 and len(done.stdout.split()) == 2 and "1 file changed (train.sh)" in done.stderr
+    assert " RERUN_ID` will have the details" in done.stderr
     assert cli("rerun", sweep, "--failed").stdout == ""
     assert cli("wait", sweep).returncode == 0 and sorted(calls()[6:]) == ["lr=2", "lr=5"]
     ranking = [(str(lr), "succeeded") for lr in range(1, 7)]
@@ -133,6 +134,7 @@ def test_same_code_runs_the_snapshot_and_a_plain_rerun_says_that_it_does_not(cli
     commit()
     today = cli("rerun", first)
     assert today.stdout == "newer\n" and "1 file changed (lib/helper.py)" in today.stderr
+    assert " last` will have the details" in today.stderr
     assert "--same-code" in today.stderr
     files = [each["name"] for each in cli.json("diff", first, "last")["changes"] if each["kind"] == "file"]
     assert files == ["lib/helper.py"]

@@ -120,7 +120,7 @@ def _say_which_code(store: Store, chosen: Sequence[Repeat], *, same_code: bool) 
             code = _recorded_code(store, run)
             changes = current.changes_since(run, code, store.home)
             is_known = bool(code.files or code.commits) if code else bool(run.git and not run.git.dirty)
-        say(code_line(run, whose, changes, is_known=is_known))
+        say(code_line(run, whose, changes, is_known=is_known, is_only_rerun=len(chosen) == 1))
     if len(groups) > _MOST_LINES:
         say(f"the code of {len(groups) - _MOST_LINES:,} more was not compared; `trainsitter diff A B` does that")
 

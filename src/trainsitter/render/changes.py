@@ -102,7 +102,7 @@ def since_line(earlier: Run, changes: Sequence[Change], error_text: str, *, is_c
     return one_line(f"{start}{'; '.join([*packages, *summary, *rest])}.")
 
 
-def code_line(earlier: Run, whose: str, changes: Sequence[Change], *, is_known: bool) -> str:
+def code_line(earlier: Run, whose: str, changes: Sequence[Change], *, is_known: bool, is_only_rerun: bool) -> str:
     """Return the sentence that tells whether today's code differs from that of the runs that `whose` names."""
     files = [change for change in changes if change.kind == "file"]
     if not changes and is_known:
@@ -111,7 +111,8 @@ def code_line(earlier: Run, whose: str, changes: Sequence[Change], *, is_known: 
         return f"today's code runs; whether it differs from that of {whose} is not known, since that was not recorded"
     what = _files_phrase(files, "") if files else _phrase(changes[0])
     remedy = "; --same-code runs its snapshot" if earlier.snapshot else ""
-    more = f"`trainsitter diff {earlier.id} last` will have the details"
+    later = "last" if is_only_rerun else "RERUN_ID"  # Of several reruns, the last is that of another job.
+    more = f"`trainsitter diff {earlier.id} {later}` will have the details"
     return one_line(f"today's code runs, and differs from that of {whose}: {what}; {more}{remedy}")
 
 
