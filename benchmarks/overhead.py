@@ -64,7 +64,9 @@ def peak_memory(command, job_of):
     top, peak = psutil.Popen(command, **QUIET), 0
     while top.poll() is None:
         try:
-            peak = max(peak, sum(p.memory_info().rss for p in [top, *top.children()] if not job_of(p)))
+            # Between fork and exec, a child has its parent's command and pages, which would be counted twice.
+            helpers = [each for each in top.children() if each.cmdline() != top.cmdline() and not job_of(each)]
+            peak = max(peak, sum(each.memory_info().rss for each in [top, *helpers]))
         except psutil.Error:
             continue
         time.sleep(0.005)
