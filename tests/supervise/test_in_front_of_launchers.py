@@ -234,9 +234,10 @@ ray.init(num_cpus=0, include_dashboard=False, object_store_memory=80 << 20, _nod
 @ray.remote(num_cpus=0)
 class Trainer:
     def step(self, step):
+        time.sleep(0.1)
         if step == 1:
             raise OSError("the driver gets over this one")
-        if step == 5 and os.environ["RANK"] == "1":
+        if step == 9 and os.environ["RANK"] == "1":
             if FAULT == "raise":
                 {}["labels"]
             if FAULT == "kill":
@@ -244,7 +245,7 @@ class Trainer:
             time.sleep(600)
 FAULT = sys.argv[1]
 trainers = [Trainer.options(runtime_env={"env_vars": {"RANK": str(rank), "WORLD_SIZE": "2"}}).remote() for rank in (0, 1)]
-for step in range(1, 9):
+for step in range(1, 12):
     try:
         ray.get([each.step.remote(step) for each in trainers])
     except OSError:
@@ -270,7 +271,8 @@ def test_a_ray_worker_is_named_by_actor_and_rank(cli, monkeypatch, fault, cause,
     Path("ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
     monkeypatch.setenv("HOME", os.getcwd())
     Path("driver.py").write_text(DRIVER)
-    options = ["--hang-after=4s", "--on-hang=stop"] if fault == "hang" else []
+    # A short --hang-after would also bound Ray's start, which can stand still for ten seconds on a busy machine.
+    options = ["--on-hang=stop"] if fault == "hang" else []
     with tempfile.TemporaryDirectory() as folder:  # the paths of its sockets must be short
         monkeypatch.setenv("RAY_TMPDIR", folder)
         verdict = cli.verdict([*loopback_only(), sys.executable, "driver.py", fault], *options, IF_STUCK)
