@@ -183,6 +183,6 @@ def test_a_sweep_with_long_labels_and_a_comparison(cli, page, dashboard):
     legend.filter(has_text="part2").press("Enter")
     page.locator(".plot").first.press("ArrowUp")
     expect(page.locator(".readout").first).not_to_contain_text("part2")
-    page.get_by_role("link", name="m5").press("Enter")
+    page.get_by_role("link", name="m5", exact=True).press("Enter")  # a random run id can hold "m5"
     expect(page.locator("figcaption").first).to_contain_text("m5")
     assert page.locator("#outcomes tbody tr").count() == 4 and page.title() != "run" and not errors
