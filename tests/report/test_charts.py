@@ -185,4 +185,5 @@ def test_a_sweep_with_long_labels_and_a_comparison(cli, page, dashboard):
     expect(page.locator(".readout").first).not_to_contain_text("part2")
     page.get_by_role("link", name="m5", exact=True).press("Enter")  # a random run id can hold "m5"
     expect(page.locator("figcaption").first).to_contain_text("m5")
-    assert page.locator("#outcomes tbody tr").count() == 4 and page.title() != "run" and not errors
+    expect(page.locator("#outcomes tbody tr")).to_have_count(4)
+    assert page.title() != "run" and not errors

@@ -131,7 +131,7 @@ def test_filters_a_sweep_and_the_gpus(cli, page, dashboard, gpus):
     expect(page.locator("tbody tr")).to_have_count(1)
     page.get_by_role("link", name="sweep").click()
     expect(page.locator("tr td:nth-child(3)")).to_have_text(["4", "2", "0"])
-    assert page.locator("figure .legend button").count() == 2  # the failed run printed nothing
+    expect(page.locator("figure .legend button")).to_have_count(2)  # the failed run printed nothing
     page.get_by_role("link", name="lr", exact=True).click()
     expect(page.locator("tr td:nth-child(3)")).to_have_text(["0", "2", "4"])
     page.get_by_role("link", name="GPUs").click()
