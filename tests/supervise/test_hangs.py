@@ -122,7 +122,8 @@ def test_by_default_a_hang_is_reported_once_and_so_is_its_end(cli):
 @pytest.mark.slow
 def test_a_job_that_moves_without_progress_is_only_warned_about(cli):
     calls = "\n    a()" * 50  # With few lines, every sample of the stack can fall on the same one.
-    job = script(f"import os\ndef a(): sum(x for x in range(999))\nwhile not os.path.exists('go'):{calls}")
+    # A turn takes far over 5 ms, since a thread that drops and retakes the GIL more often can starve the probe.
+    job = script(f"import os\ndef a(): sum(x for x in range(99_999))\nwhile not os.path.exists('go'):{calls}")
     run = cli.start("run", *STOP, "--", *job)
     assert "though the job is busy" in (warning := run.stderr.readline()) and "job.py:" in warning
     Path("go").touch()
