@@ -22,6 +22,25 @@ def test_both_streams_are_kept_in_the_log(cli):
     assert sorted(cli("logs").stdout.split("\n")) == ["err", "out", "unfinished"]
 
 
+def test_an_error_is_stored_after_the_output_that_was_waiting_to_be_forwarded(cli):
+    job = "seq 20000; read go; seq 20001 30000; echo failed >&2; read go"
+    run = cli.start("run", "--log-limit=64K", "--", "sh", "-c", job, stdin=subprocess.PIPE)
+    wait_until(lambda: cli("logs").stdout)
+    print(file=run.stdin, flush=True)
+    assert run.stderr.readline() == "failed\n"
+    assert run.communicate("\n")[0].split() == [str(n) for n in range(1, 30001)]
+    assert cli("logs").stdout.endswith("\n29999\n30000\nfailed\n")
+
+
+def test_output_is_forwarded_whole_and_at_once_between_lines_of_stderr(cli):
+    job = "while read line; do echo error >&2; echo $line; done"
+    run = cli.start("run", "--", "sh", "-c", job, stdin=subprocess.PIPE)
+    for number in range(200):
+        print(number, file=run.stdin, flush=True)
+        assert run.stdout.readline() == f"{number}\n"
+    assert run.communicate() == ("", "error\n" * 200)
+
+
 def test_merged_streams_keep_their_order(cli):
     done = cli(
         "run", "--", "sh", "-c", "for i in $(seq 300); do echo o$i; echo e$i >&2; done", stderr=subprocess.STDOUT

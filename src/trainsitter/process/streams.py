@@ -6,7 +6,6 @@ import select
 import termios
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -16,6 +15,7 @@ _CHUNK_SIZE = 1 << 18
 _SMALL_READ_SIZE = 2048
 _BATCHING_PAUSE = 0.015
 _MAX_READ_AHEAD = 8 << 20
+_MAX_CATCH_UP = 1 << 20  # beyond this, a blocked stream must hold the job up as it would without us
 _NAMES = {1: "standard output", 2: "standard error"}
 
 Listener = Callable[[int, bytes], None]
@@ -56,8 +56,10 @@ def _wait(wanted: dict[int, int]) -> None:
 class Channel:
     """Forwards one stream in a thread of its own, so that a blocked stdout holds up neither stderr nor signals."""
 
-    def __init__(self, target: int) -> None:
+    def __init__(self, target: int, follows: "Channel | None" = None) -> None:
+        """The listener gets this stream's output only after what was already waiting in the one that it `follows`."""
         self.target = target
+        self._follows = follows
         self.is_terminal = False
         self.mid_line = False
         self.blocked_since: float | None = None
@@ -67,9 +69,11 @@ class Channel:
         os.set_blocking(self.read_end, False)
         self._finishing = False
         self._interrupt = os.pipe()
+        for descriptor in self._interrupt:
+            os.set_blocking(descriptor, False)
         self._thread: threading.Thread | None = None
         self._reading = threading.Lock()
-        self._read_ahead: deque[bytes] = deque()
+        self._read_ahead = bytearray()
         self._listener: Listener | None = None
         self._warn: Warn = lambda message: None
 
@@ -130,9 +134,13 @@ class Channel:
             if small_reads > 20 and not self._finishing:
                 time.sleep(_BATCHING_PAUSE)
         self.still_held |= bytes_left <= 0
+        with self._reading:
+            self._listener = None  # The pipe may be closed now, so the other channel must leave it alone.
 
     def _read_and_notify(self) -> bytes:
         data = os.read(self.read_end, _CHUNK_SIZE)
+        if data and self._follows is not None:
+            self._follows._catch_up()
         with guard("keeping the job's output") as keeping:
             if data and self._listener is not None:
                 self._listener(self.target, data)
@@ -140,6 +148,20 @@ class Channel:
             self._listener = None
             self._warn(f"stopped keeping {_NAMES[self.target]} after an internal error: {keeping.error!r}")
         return data
+
+    def _catch_up(self) -> None:
+        """Give the listener what waits in the pipe, and leave it to this channel's thread to forward.
+
+        Otherwise a traceback could be stored before a pipe's worth of earlier output, and be cut out of a short log.
+        """
+        with self._reading, suppress(OSError):
+            if self._listener is not None and len(self._read_ahead) < _MAX_CATCH_UP:
+                self._read_ahead += self._read_and_notify()
+                self._wake()
+
+    def _wake(self) -> None:
+        with suppress(BlockingIOError):  # A full pipe wakes the thread just as well.
+            os.write(self._interrupt[1], b".")
 
     def read_ahead(self) -> None:
         """Give the listener what the job has written while forwarding is blocked.
@@ -150,20 +172,23 @@ class Channel:
             for _ in range(64):
                 if self.blocked_since is None or not (data := self._read_and_notify()):
                     break
-                if sum(map(len, self._read_ahead)) < _MAX_READ_AHEAD:
-                    self._read_ahead.append(data)
+                if len(self._read_ahead) < _MAX_READ_AHEAD:
+                    self._read_ahead += data
 
     def _read(self) -> bytes:
         while True:
             finishing = self._finishing
             try:
                 with self._reading:
-                    return self._read_ahead.popleft() if self._read_ahead else self._read_and_notify()
+                    data, self._read_ahead = bytes(self._read_ahead), bytearray()
+                    return data or self._read_and_notify()
             except BlockingIOError:
                 if finishing:
                     self.still_held = True
                     return b""
                 _wait({self.read_end: select.POLLIN, self._interrupt[0]: select.POLLIN})
+                with suppress(BlockingIOError):
+                    os.read(self._interrupt[0], _CHUNK_SIZE)
             except OSError:  # a pseudo-terminal raises this when its last writer has closed it
                 return b""
 
@@ -171,7 +196,7 @@ class Channel:
         """Forward what has been written, without waiting for the end of the stream. Return whether that is done."""
         if not self._finishing:
             self._finishing = True
-            os.write(self._interrupt[1], b".")
+            self._wake()
         if self._thread is not None:
             self._thread.join(timeout)
         return self._thread is None or not self._thread.is_alive()
@@ -185,7 +210,8 @@ class Channel:
 def open_channels() -> list[Channel]:
     """Return a channel each for stdout and stderr, or one for both if they go to one place, to keep their order."""
     together = os.path.samestat(os.fstat(1), os.fstat(2)) and _same_access(1, 2)
-    channels = [Channel(1)] if together else [Channel(1), Channel(2)]
+    stdout = Channel(1)
+    channels = [stdout] if together else [stdout, Channel(2, follows=stdout)]
     for channel in channels:
         channel.copy_window_size()
     return channels
