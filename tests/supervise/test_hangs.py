@@ -119,15 +119,24 @@ def test_by_default_a_hang_is_reported_once_and_so_is_its_end(cli):
     assert cli.last()["stall"] is None and "recovered" in cli.last()["verdict"]["warnings"][0]
 
 
+MOVES = """
+    import sys
+    sys.setswitchinterval({interval})
+    def a(): sum(x for x in range(999))
+    while True:
+        a()
+        a()
+        a()
+"""
+
+
 @pytest.mark.slow
-def test_a_job_that_moves_without_progress_is_only_warned_about(cli):
-    calls = "\n    a()" * 50  # With few lines, every sample of the stack can fall on the same one.
-    # A turn takes far over 5 ms, since a thread that drops and retakes the GIL more often can starve the probe.
-    job = script(f"import os\ndef a(): sum(x for x in range(99_999))\nwhile not os.path.exists('go'):{calls}")
-    run = cli.start("run", *STOP, "--", *job)
+@pytest.mark.parametrize("interval", [0.005, 1000], ids=["as usual", "keeping the GIL from the probe"])
+def test_a_job_that_moves_without_progress_is_only_warned_about(cli, interval):
+    run = cli.start("run", *STOP, "--", *script(MOVES.format(interval=interval)))
     assert "though the job is busy" in (warning := run.stderr.readline()) and "job.py:" in warning
-    Path("go").touch()
-    assert run.wait() == 0
+    run.terminate()
+    assert run.wait() == 143
 
 
 @pytest.mark.slow

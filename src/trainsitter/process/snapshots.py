@@ -115,11 +115,16 @@ def _assign_roles(
     return processes
 
 
-def _add_py_spy_stacks(processes: list[ProcessSnapshot]) -> None:
+def threads_from_outside(pid: int) -> list[Thread]:
+    """Return the stacks that py-spy reads, which takes no help from the process."""
+    return list(map(tidy, py_spy.python_threads(pid)))
+
+
+def add_py_spy_stacks(processes: list[ProcessSnapshot]) -> None:
     """Fill in the stacks of Python processes whose probe is missing or did not answer."""
     stackless = [s for s in processes if s.role != "launcher" and not s.threads and (s.silent or "python" in s.name)]
     for entry in sorted(stackless, key=lambda each: each.role != "main")[:_MOST_PY_SPY_CALLS]:
-        entry.threads = list(map(tidy, py_spy.python_threads(entry.pid)))
+        entry.threads = threads_from_outside(entry.pid)
 
 
 def _with_the_task_as_main(threads: list[Thread]) -> list[Thread]:
@@ -223,7 +228,7 @@ class SnapshotCollector:
                 self._fill(entry, answers.get(entry.pid))
                 entry.silent &= entry.pid in answers or entry.state in "Tt"
         if thorough:
-            _add_py_spy_stacks(processes)
+            add_py_spy_stacks(processes)
         snapshot = JobSnapshot(time=time.time_ns(), processes=processes)
         ranks = [pythons[each.pid] for each in snapshot.mains if each.rank is not None and each.pid in pythons]
         snapshot.world = max((process.world or 0 for process in ranks), default=0) or None

@@ -13,7 +13,7 @@ from trainsitter.diagnosis.pipeline import explain_stall
 from trainsitter.hardware.gpu_monitor import GpuMonitor
 from trainsitter.model.job_snapshot import JobSnapshot
 from trainsitter.model.units import format_duration
-from trainsitter.process.snapshots import SnapshotCollector, beside_agents
+from trainsitter.process.snapshots import SnapshotCollector, add_py_spy_stacks, beside_agents
 from trainsitter.stacks import waits
 from trainsitter.stacks.groups import group_stacks
 from trainsitter.store.output_log import OutputLog
@@ -111,6 +111,7 @@ class HangDetector:
     def _warn_once(self, snapshot: JobSnapshot, stalled_for: float, condition: str) -> None:
         if self._has_warned_busy:
             return
+        add_py_spy_stacks(snapshot.mains)
         if (nodes := self._nodes()) and nodes.active:
             snapshot = nodes.joined_with(snapshot, nodes.ask("stacks"))
         if snapshot.mains:

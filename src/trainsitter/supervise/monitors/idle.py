@@ -12,7 +12,7 @@ from trainsitter.model.stacks import Thread
 from trainsitter.model.verdict import Location
 from trainsitter.process import activity
 from trainsitter.process.activity import Activity, UnhinderedClock
-from trainsitter.process.snapshots import SnapshotCollector
+from trainsitter.process.snapshots import SnapshotCollector, threads_from_outside
 from trainsitter.stacks import waits
 from trainsitter.supervise.monitors.iterations import IterationWatcher, Sign
 
@@ -30,6 +30,8 @@ _GROWTH = 256 << 10
 _TURNS = 3  # wake-ups: one call that blocks makes fewer
 _BUSY = 0.05  # of a core
 _CPU_PER_WAKE_UP = 0.0004  # seconds: a loop that only polls needs less
+_OUTSIDE_SAMPLES = 20
+_OUTSIDE_SAMPLING_TIME = 3  # seconds, for all processes together
 
 
 def _lines(frames: list[Location]) -> tuple[object, ...]:
@@ -86,6 +88,7 @@ class IdleDetector:
         self._stacks: dict[tuple[int, str], Counter[tuple[Location, ...]]] = {}
         self._written = (0, 0)
         self._states: dict[int, Counter[str]] = {}
+        self._silences: Counter[int] = Counter()
         self._clocks: dict[int, UnhinderedClock] = {}
         self._iterations: dict[tuple[int, int | None], IterationWatcher] = {}
         self._collectives: dict[int, dict[str, int]] = {}
@@ -122,10 +125,30 @@ class IdleDetector:
         counting = [process for process in snapshot.processes if process.collectives and process.role == "main"]
         return any(self._collectives.setdefault(each.pid, each.collectives) != each.collectives for each in counting)
 
+    def moves_behind_a_silent_probe(self) -> bool:
+        """Return whether py-spy sees movement in a busy process whose probe has missed most samples.
+
+        A loop that drops the GIL for an instant every few milliseconds keeps it from the probe as surely as a stuck
+        native call does.
+        """
+        silent = [pid for pid, count in self._silences.items() if count > self._states[pid].total() / 2]
+        seen: dict[int, set[tuple[Location, ...]]] = {pid: set() for pid in silent if self._is_busy(pid)}
+        deadline = time.monotonic() + _OUTSIDE_SAMPLING_TIME
+        for pid in list(seen) * _OUTSIDE_SAMPLES:
+            if time.monotonic() > deadline:
+                break
+            seen[pid].update(tuple(thread.frames) for thread in threads_from_outside(pid) if thread.main)
+            if _are_spread([list(stack) for stack in seen[pid]]):
+                return True
+        return False
+
+    def _is_busy(self, pid: int) -> bool:
+        return self._rate(self._spent_by_the_job(pid).cpu) > _BUSY
+
     def annotate(self, snapshot: JobSnapshot) -> None:
         """Add what a single snapshot cannot show: which processes are busy, and which stay in disk sleep."""
         for process in snapshot.processes:
-            process.busy = self._rate(self._spent_by_the_job(process.pid).cpu) > _BUSY
+            process.busy = self._is_busy(process.pid)
             states = self._states.get(process.pid, Counter())
             if process.state == "D" and states["D"] < 0.8 * states.total():
                 process.state = "S"
@@ -171,6 +194,7 @@ class IdleDetector:
                 return True
             counted = 0
             if process.pid in watched:
+                self._silences[process.pid] += process.silent
                 own = self._own_share(process, whole)
                 if process.pid not in self._pids or self._is_working(snapshot, process, whole, own):
                     return True

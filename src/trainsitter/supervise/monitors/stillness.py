@@ -70,7 +70,7 @@ class StillnessWatch:
         if idle is None or idle.quiet_for < self._window:
             return None
         snapshot = self._take_thorough(sample)
-        if idle.collectives_advance(snapshot):
+        if idle.collectives_advance(snapshot) or idle.moves_behind_a_silent_probe():
             self.reset()
             return None
         idle.annotate(snapshot)
