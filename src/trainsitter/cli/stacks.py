@@ -22,6 +22,7 @@ from trainsitter.cli.shared import (
 )
 from trainsitter.model.errors import TrainsitterError
 from trainsitter.model.job_snapshot import JobSnapshot, merge_snapshots
+from trainsitter.model.json_decoding import read_optional
 from trainsitter.model.run import Run
 from trainsitter.model.units import format_duration, parse_duration
 from trainsitter.model.verdict import Verdict, no_hang
@@ -30,7 +31,6 @@ from trainsitter.render.stacks import render_stacks
 from trainsitter.render.style import one_line, wants_colour
 from trainsitter.render.verdict import render_verdict
 from trainsitter.stacks.groups import group_stacks
-from trainsitter.store.files import read_optional
 from trainsitter.store.runs import Store, is_here, node_folders, read_run
 
 _ANSWER_TIMEOUT = 15.0

@@ -15,9 +15,9 @@ from trainsitter.logs.sources import expand
 from trainsitter.model.attempt_record import AttemptRecord
 from trainsitter.model.errors import TrainsitterError
 from trainsitter.model.evidence import SchedulerState
+from trainsitter.model.json_decoding import read_optional
 from trainsitter.model.verdict import Verdict
 from trainsitter.store.buckets import is_url
-from trainsitter.store.files import read_optional
 from trainsitter.store.mirror import Replica
 from trainsitter.store.output import stored_log
 from trainsitter.store.runs import attempt_folders, node_folders, read_run

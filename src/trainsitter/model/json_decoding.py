@@ -1,5 +1,7 @@
 """Decodes JSON that another process wrote, and that may be cut short or damaged."""
 
+from contextlib import suppress
+from pathlib import Path
 from typing import TypeVar
 
 import msgspec
@@ -13,3 +15,10 @@ def decode_optional(data: bytes | str, kind: type[T]) -> T | None:
         return msgspec.json.decode(data, type=kind)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return None
+
+
+def read_optional(path: Path, kind: type[T]) -> T | None:
+    """Return the JSON file decoded as `kind`, or None if it is missing or malformed."""
+    with suppress(OSError):
+        return decode_optional(path.read_bytes(), kind)
+    return None

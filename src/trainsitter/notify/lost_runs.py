@@ -21,11 +21,12 @@ from trainsitter import config
 from trainsitter.config import Settings
 from trainsitter.guard import guard
 from trainsitter.model.errors import TrainsitterError
+from trainsitter.model.json_decoding import read_optional
 from trainsitter.model.run import Run
 from trainsitter.model.verdict import Verdict, make_verdict
 from trainsitter.process import table
 from trainsitter.process.module_command import module_command
-from trainsitter.store.files import make_private_folder, read_optional, write_atomically
+from trainsitter.store.files import make_private_folder, write_atomically
 from trainsitter.store.output import OutputReader
 from trainsitter.store.references import RunSummary
 from trainsitter.store.runs import Store, attempt_folders, is_here, node_folders, without_supervisor

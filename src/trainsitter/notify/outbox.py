@@ -10,8 +10,9 @@ from pathlib import Path
 
 import msgspec
 
+from trainsitter.model.json_decoding import read_optional
 from trainsitter.notify.message import FORMAT, Message
-from trainsitter.store.files import make_private_folder, read_optional, write_atomically
+from trainsitter.store.files import make_private_folder, write_atomically
 
 _LEASE_SECONDS = 300  # a lease takes the place of a lock on file systems that have none
 _KEEP_REFUSED = 30 * 86400

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from trainsitter.model.json_decoding import read_optional
 from trainsitter.model.verdict import Verdict
-from trainsitter.store.files import make_private_folder, read_optional, write_atomically
+from trainsitter.store.files import make_private_folder, write_atomically
 
 if TYPE_CHECKING:
     from trainsitter.platforms.slurm import Slurm

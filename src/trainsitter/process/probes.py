@@ -14,7 +14,7 @@ import msgspec
 from trainsitter import probe
 from trainsitter.model.attempt_record import DebuggerQuit, ExitCall, Process
 from trainsitter.model.collectives import RankRecord
-from trainsitter.model.json_decoding import decode_optional
+from trainsitter.model.json_decoding import decode_optional, read_optional
 from trainsitter.model.provenance import Interpreter
 from trainsitter.model.stacks import Raised, Snapshot
 from trainsitter.model.verdict import Location
@@ -115,10 +115,8 @@ class Probes:
                     self._apply(followed, event)
             elif (process := followed.process) and len(process.crash or "") < _LONGEST_CRASH:
                 process.crash = (process.crash or "") + row.decode(errors="replace") + "\n"  # faulthandler's own words
-        with suppress(OSError):
-            path = self._scratch / f"{name}.trouble"
-            if followed.process and (snapshot := decode_optional(path.read_bytes(), Snapshot)):
-                followed.process.snapshot = snapshot
+        if followed.process and (snapshot := read_optional(self._scratch / f"{name}.trouble", Snapshot)):
+            followed.process.snapshot = snapshot
 
     def _follow(self, name: str) -> _Followed:
         pid = int(name.partition("-")[0])

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from trainsitter.logs.decoding import NotALog
 from trainsitter.logs.flight_recorder import load_dump, summarize
 from trainsitter.model.collectives import Call, RankRecord, pack_ranks
-from trainsitter.model.json_decoding import decode_optional
+from trainsitter.model.json_decoding import read_optional
 
 _DUMP = re.compile(r"(gloo|nccl|watchdog)_rank_(\d+)")
 _GLOO = "gloo "
@@ -28,9 +28,7 @@ class _Groups(msgspec.Struct):
 
 
 def _groups(scratch: Path, rank: int) -> _Groups:
-    with suppress(OSError):
-        return decode_optional((scratch / f"groups_rank_{rank}").read_bytes(), _Groups) or _Groups()
-    return _Groups()
+    return read_optional(scratch / f"groups_rank_{rank}", _Groups) or _Groups()
 
 
 def has_answered(scratch: Path, rank: int, since: int) -> bool:

@@ -6,10 +6,10 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from trainsitter.model.json_decoding import read_optional
 from trainsitter.model.provenance import Provenance
 from trainsitter.model.run import Run
 from trainsitter.provenance.commands import entry_point
-from trainsitter.store.files import read_optional
 from trainsitter.store.provenance import name_of
 from trainsitter.store.references import RunSummary
 from trainsitter.store.runs import Store, node_folders

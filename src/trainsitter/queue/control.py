@@ -12,12 +12,12 @@ import msgspec
 
 from trainsitter.guard import guard
 from trainsitter.model.errors import TrainsitterError
+from trainsitter.model.json_decoding import read_optional
 from trainsitter.model.run import Run, now
 from trainsitter.model.verdict import make_verdict
 from trainsitter.process import children
 from trainsitter.process.module_command import module_command
 from trainsitter.queue.database import ACTIVE, Queue, is_paused
-from trainsitter.store.files import read_optional
 from trainsitter.store.runs import Store
 
 # The outer shell leaves at once, so the dispatcher is nobody's child. The inner one starts it again if it is killed.

@@ -10,6 +10,7 @@ from typing import Any
 
 from trainsitter import config, redact
 from trainsitter.model.errors import TrainsitterError
+from trainsitter.model.json_decoding import read_optional
 from trainsitter.model.run import Run
 from trainsitter.process import resume_args
 from trainsitter.queue import submitted
@@ -17,7 +18,6 @@ from trainsitter.queue.snapshot import Snapshot
 from trainsitter.queue.submit import JOB_CONFIG, SubmitOptions
 from trainsitter.queue.submitted import Submitted
 from trainsitter.queue.sweeps import Job, fill
-from trainsitter.store.files import read_optional
 from trainsitter.store.provenance import TUNING
 from trainsitter.store.runs import Store
 

@@ -12,6 +12,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from trainsitter.model.errors import Damaged, TrainsitterError
+from trainsitter.model.json_decoding import read_optional
 from trainsitter.model.provenance import Change
 from trainsitter.model.run import Run
 from trainsitter.model.units import format_size
@@ -19,7 +20,7 @@ from trainsitter.process import children
 from trainsitter.provenance.commands import SCRIPT
 from trainsitter.queue.database import ACTIVE, Queue
 from trainsitter.queue.file_history import CODE
-from trainsitter.store.files import make_private_folder, read_optional, write_atomically
+from trainsitter.store.files import make_private_folder, write_atomically
 from trainsitter.store.runs import Store
 
 _MAX_FILE_BYTES = 4 << 20

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import msgspec
 
+from trainsitter.model.json_decoding import read_optional
 from trainsitter.model.provenance import Code
 from trainsitter.model.run import Run
 from trainsitter.provenance import current
 from trainsitter.provenance.code import CodeReader
-from trainsitter.store.files import read_optional, write_atomically
+from trainsitter.store.files import write_atomically
 from trainsitter.store.runs import Store, to_json
 
 _FILE = "submitted.json"

@@ -15,10 +15,10 @@ from trainsitter.diagnosis.timeline.timeline import Timeline
 from trainsitter.model.attempt_record import AttemptRecord
 from trainsitter.model.errors import TrainsitterError
 from trainsitter.model.job_snapshot import JobSnapshot, merge_snapshots
+from trainsitter.model.json_decoding import read_optional
 from trainsitter.model.ranks import RANKS, SeenRank, seen_ranks
 from trainsitter.model.run import PastAttempt, Run
 from trainsitter.model.verdict import Verdict, make_verdict
-from trainsitter.store.files import read_optional
 from trainsitter.store.runs import attempt_folder, attempt_numbers, node_folders, read_run
 
 

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from msgspec.structs import asdict
 
 from trainsitter import redact
+from trainsitter.model.json_decoding import read_optional
 from trainsitter.model.performance import RANK_SHARES, TIME_SPANS, Performance, RankShares, TimeSpan
 from trainsitter.model.run import Run
 from trainsitter.model.units import format_duration
 from trainsitter.render.performance import PARTS
-from trainsitter.store.files import read_optional
 
 _USES = {
     "useful": "Steps that were kept",

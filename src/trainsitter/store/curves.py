@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 
 from trainsitter.model.curves import Mark, Point
-from trainsitter.store.files import read_optional
+from trainsitter.model.json_decoding import read_optional
 from trainsitter.store.runs import node_folders
 
 

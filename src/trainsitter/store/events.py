@@ -9,7 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from trainsitter.model.events import EventKind, RunEvent
-from trainsitter.store.files import make_private_folder, read_optional
+from trainsitter.model.json_decoding import read_optional
+from trainsitter.store.files import make_private_folder
 from trainsitter.store.runs import node_folders
 
 DEFAULT_CURSOR = "default"

@@ -9,8 +9,9 @@ import msgspec
 
 from trainsitter.guard import call_with_timeout
 from trainsitter.model.health import Fault, suspects
+from trainsitter.model.json_decoding import read_optional
 from trainsitter.model.run import now
-from trainsitter.store.files import make_private_folder, read_optional, write_atomically
+from trainsitter.store.files import make_private_folder, write_atomically
 
 _KEPT_FOR = timedelta(days=30)
 _TIMEOUT = 3.0

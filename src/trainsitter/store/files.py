@@ -1,14 +1,9 @@
-"""Writes and reads small files, so that a reader sees all of one or none of it, even after a crash."""
+"""Writes small files, so that a reader sees all of one or none of it, even after a crash."""
 
 import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
-
-from trainsitter.model.json_decoding import decode_optional
-
-T = TypeVar("T")
 
 TOUCH_INTERVAL = 3600
 """How often our files in /tmp are touched. Many systems clear it of what has been left alone for ten days."""
@@ -41,10 +36,3 @@ def write_atomically(path: Path, data: bytes, *, mode: int = 0o600, durable: boo
         with suppress(OSError):
             temporary.unlink()
         raise
-
-
-def read_optional(path: Path, kind: type[T]) -> T | None:
-    """Return the JSON file decoded as `kind`, or None if it is missing or malformed."""
-    with suppress(OSError):
-        return decode_optional(path.read_bytes(), kind)
-    return None

@@ -11,10 +11,11 @@ import msgspec
 from trainsitter import redact
 from trainsitter.logs.secret_marks import PADDING
 from trainsitter.model.errors import TrainsitterError
+from trainsitter.model.json_decoding import read_optional
 from trainsitter.model.performance import RANK_SHARES, TIME_SPANS
 from trainsitter.model.ranks import RANKS
 from trainsitter.store.buckets import Bucket, open_bucket
-from trainsitter.store.files import make_private_folder, read_optional, write_atomically
+from trainsitter.store.files import make_private_folder, write_atomically
 from trainsitter.store.output import OutputReader
 from trainsitter.store.runs import attempt_folders
 

@@ -12,10 +12,11 @@ import msgspec
 from msgspec.structs import replace
 
 from trainsitter.model.errors import Damaged, NewerFormat, NoSuchRun, TrainsitterError
+from trainsitter.model.json_decoding import read_optional
 from trainsitter.model.run import FORMAT, Run, State, now
 from trainsitter.model.verdict import Verdict
 from trainsitter.process import table
-from trainsitter.store.files import make_private_folder, read_optional, write_atomically
+from trainsitter.store.files import make_private_folder, write_atomically
 from trainsitter.store.references import References, RunSummary, SkippedJobs
 
 IF_KILLED = "if-killed.json"

@@ -9,7 +9,8 @@ import msgspec
 
 from trainsitter.guard import call_with_timeout
 from trainsitter.model.health import NodeHealth
-from trainsitter.store.files import make_private_folder, read_optional, write_atomically
+from trainsitter.model.json_decoding import read_optional
+from trainsitter.store.files import make_private_folder, write_atomically
 from trainsitter.store.runs import id_for
 
 _PAUSE = 0.2
