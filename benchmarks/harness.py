@@ -131,6 +131,11 @@ def supervised(command, *options, timeout=200):
         return done, json.loads(Path(folder, "verdict.json").read_text())
 
 
+def diagnosed(log):
+    """The verdict on a log's bytes. They go to standard input, since a file's name can hint at the cause."""
+    return json.loads(subprocess.run([TRAINSITTER, "diagnose", "--json", "-"], input=log, capture_output=True).stdout)
+
+
 def store_runs(count):
     """Copies of one real run's record."""
     subprocess.run([TRAINSITTER, "run", "--", "sh", "-c", "echo step 1 loss 2; exit 1"], capture_output=True)

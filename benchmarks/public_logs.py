@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from harness import TRAINSITTER, print_table
+from harness import diagnosed, print_table
 
 LABELS = Path(__file__).with_suffix(".jsonl")
 
@@ -22,8 +22,7 @@ def verdict_of(clones, label):
     log = subprocess.run(["git", "-C", clone, "show", f"{label['commit']}:{label['path']}"], capture_output=True)
     if log.returncode:
         sys.exit(f"cannot read {label['path']} in {clone}: {log.stderr.decode(errors='replace').strip()}")
-    done = subprocess.run([TRAINSITTER, "diagnose", "--json", "-"], input=log.stdout, capture_output=True)
-    return json.loads(done.stdout)
+    return diagnosed(log.stdout)
 
 
 def marks(label, verdict):

@@ -5,12 +5,11 @@ Each log in thread_logs/ was rebuilt from excerpts of the thread that its model-
 
 import argparse
 import json
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from harness import TRAINSITTER, print_table
+from harness import diagnosed, print_table
 
 LOGS = Path(__file__).with_name("thread_logs")
 MEASURES = ["Cause", "Fix", "Retry", "Not both certain and wrong"]
@@ -18,9 +17,7 @@ MEASURES = ["Cause", "Fix", "Retry", "Not both certain and wrong"]
 
 def marks(label):
     """Return whether each measure holds for this log, or None where its label does not say."""
-    log = (LOGS / label["file"]).read_bytes()  # Given on standard input, since its name hints at the cause.
-    done = subprocess.run([TRAINSITTER, "diagnose", "--json", "-"], input=log, capture_output=True, check=True)
-    verdict = json.loads(done.stdout)
+    verdict = diagnosed((LOGS / label["file"]).read_bytes())
     cause = verdict["cause"] in (label["cause"], *label["also"])
     advice = " ".join(verdict["advice"][:3]).lower()
     fix = any(word in advice for word in label["fix_words"])
