@@ -29,6 +29,16 @@ def test_nothing_is_left_and_what_we_end_is_named(cli, code):
     assert "sleep 1001" in done.stderr and "sleep 1002" in done.stderr
 
 
+def test_the_resource_tracker_is_not_named_among_the_leftovers(cli):
+    job = script("""
+        import multiprocessing.resource_tracker, subprocess
+        subprocess.Popen(["sleep", "1001"], pass_fds=[multiprocessing.resource_tracker.getfd()])
+        exit(1)
+    """)
+    (warning,) = cli.verdict(job)["warnings"]
+    assert "sleep 1001" in warning and warning.count("(pid ") == 1
+
+
 @pytest.mark.slow
 def test_a_supervisor_that_is_itself_supervised_ends_its_helpers_without_a_warning(cli):
     assert cli("run", "--name=outer", "--", TRAINSITTER, "run", "--", "true").returncode == 0

@@ -47,6 +47,12 @@ def describe(process: ProcessInfo) -> str:
     return f"{words if len(words) <= 60 else words[:59] + '…'} (pid {process.pid})"
 
 
+def _ends_by_itself(pid: int) -> bool:
+    """Return whether the process is exiting, or is multiprocessing's helper, which exits after its last user."""
+    command = table.read(pid, "cmdline")
+    return b"multiprocessing.resource_tracker import" in command or (table.HAS_PROC and not command)
+
+
 class Job:
     """A command and all the processes that descend from it."""
 
@@ -197,7 +203,8 @@ class Job:
     def stop_leftovers(self) -> None:
         """Send SIGTERM to the remaining processes that have not been asked to stop yet."""
         members = self.tree.members
-        self.ended |= {pid: describe(members[pid]) for pid in members.keys() - self.ended.keys()}
+        unnamed = (members[pid] for pid in members.keys() - self.ended.keys())
+        self.ended |= {each.pid: describe(each) for each in unnamed if not _ends_by_itself(each.pid)}
         not_yet_asked = tree.not_yet_told(members, self._told_to_stop)
         self._told_to_stop.update(not_yet_asked)
         self._update_guardian()
