@@ -119,9 +119,10 @@ def pause_trial(event, ranks, seconds=15, nodes=None):
     with slow_server(seconds) as url:
         command = job(ranks, "stalls.py", f"--what={event}", f"--url={url}", f"--seconds={seconds}", nodes=nodes)
         done, verdict = supervised(command, *STOP_SOON)
-    # While rank 0 pauses alone it does hold the others up, and perf may say so.
-    alarms = [warning for warning in verdict["warnings"] if "holds the others up for" not in warning]
-    return done.returncode == 0 and "begins at" in done.stderr and not alarms
+    # On a crowded machine the start-up is rightly warned of. While rank 0 pauses alone, it does hold the others up.
+    start_up, has_paused, _ = done.stderr.partition("begins at")
+    alarms = [each for each in verdict["warnings"] if each not in start_up and "holds the others up for" not in each]
+    return done.returncode == 0 and bool(has_paused) and not alarms
 
 
 def pauses(options):

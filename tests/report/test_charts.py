@@ -73,10 +73,13 @@ def test_a_spike_survives_thinning_beside_a_nan_and_at_one_time(spike):
     assert (12_345, spike) in kept and (12_346, None) in kept and len(kept) < 110
 
 
+@pytest.mark.slow
 def test_checkpoints_that_are_saved_in_silence_are_marked(cli):
     Path("old.pt").write_text("weights")
-    job = "import time; print('step 7 loss 1', flush=True); time.sleep(0.5); open('new.pt', 'w').write('weights')"
-    cli("run", "--checkpoint=*.pt", "--", sys.executable, "-c", job)
+    job = "echo step 7 loss 1; read go; echo weights > new.pt"
+    run = cli.start("run", "--checkpoint=*.pt", "--", "sh", "-c", job, stdin=-1)
+    wait_until(lambda: cli.last()["step"] == 7)
+    run.communicate("\n")
     marks = json.loads(Path("home/runs", cli.last()["id"], "curves.json").read_text())["marks"]
     assert [mark[2:] for mark in marks] == [["checkpoint", "new.pt"]]
 

@@ -2,8 +2,10 @@
 
 import math
 import random
+import subprocess
 
 import pytest
+from harness import wait_until
 from support import script
 
 from trainsitter.supervise.monitors.spikes import SpikeMonitor
@@ -56,17 +58,21 @@ def test_a_lasting_rise_is_found_with_its_step(metrics_at, name, latest, is_grow
 @pytest.mark.parametrize("options", [[], ["--checkpoint", "*.pt"]])
 def test_the_warning_names_the_last_checkpoint_before(cli, options):
     job = script(f"""
-        import pathlib, time
+        import pathlib
         for step in range(1, 200):
             print("step", step, "loss", 2 + step % 3 / 50 + 5 * (step >= 120))
             if step % 50 == 0:
-                time.sleep(0.2)
+                input()
                 pathlib.Path(f"{{step}}.pt").write_text("weights")
                 if {not options}:
                     print(f"Saved checkpoint to {{step}}.pt")
-                time.sleep(0.2)
     """)
-    assert cli.verdict(job, *options)["warnings"] == [
+    run = cli.start("run", *options, "--", *job, stdin=subprocess.PIPE)
+    for step in (50, 100, 150):  # A silent save is placed among the steps by its time, so they must have been read.
+        wait_until(lambda step=step: cli.last()["step"] == step)
+        print(file=run.stdin, flush=True)
+    run.communicate()
+    assert cli.last()["verdict"]["warnings"] == [
         "the loss spiked from 2.02 to 7.02 at step 120 and has not recovered; the last checkpoint before it is 100.pt"
     ]
 
