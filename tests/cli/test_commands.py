@@ -106,14 +106,15 @@ def test_logs_follow_until_the_run_ends(cli):
 
 
 @pytest.mark.slow
-def test_logs_follow_says_where_a_restart_begins(cli):
+def test_logs_follow_says_where_and_why_the_job_was_restarted(cli):
     program = "test -e began && exec echo two; touch began; echo one; read x; kill -9 $$"
     job = cli.start("run", "--retries=1", "--backoff=0s", "--", "sh", "-c", program, stdin=subprocess.PIPE)
     wait_until(lambda: cli.json("ls"))
     follower = cli.start("logs", "-f")
     assert follower.stdout.readline() == "one\n"
     job.communicate("\n")
-    assert follower.communicate(timeout=30) == ("two\n", "trainsitter: the job was restarted; attempt 2 follows\n")
+    said = "trainsitter: the job was restarted (killed by SIGKILL); attempt 2 follows\n"
+    assert follower.communicate() == ("two\n", said)
 
 
 @pytest.mark.slow

@@ -129,9 +129,10 @@ def logs(
             refresh()
             run = store.get(run.id)
         elif follow and attempt is None and has_later_attempt:
-            number += 1
             if not as_json:
-                say(f"the job was restarted; attempt {number} follows")
+                why = next((f" ({past.summary})" for past in run.history if past.number == number), "")
+                say(f"the job was restarted{why}; attempt {number + 1} follows")
+            number += 1
             folders, _ = _log_folders(nodes, number, rank)
             readers = _open_readers(folders)
         else:
