@@ -203,7 +203,7 @@ def test_a_failed_submission_leaves_no_snapshot(cli):
 def test_a_sweep_that_keeps_failing_is_paused_and_says_so_once(cli, web):
     ids = submit(cli, f"--notify={web.url}", "--sweep=n=1,2,3,4,5,6,7", "--", *script("prnt(1)"), "{n}")
     waited = cli("wait")
-    assert waited.returncode == 1 and "3 jobs in a row failed with NameError" in waited.stderr
+    assert waited.returncode == 1 and "3 jobs in a row failed: NameError" in waited.stderr
     assert [run["state"] for run in cli.json("results")] == ["failed"] * 3 + ["waiting"] * 4
     wait_until(lambda: web.bodies)
     script("pass")

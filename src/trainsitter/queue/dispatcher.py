@@ -170,7 +170,7 @@ class Dispatcher:
         ):
             return
         if db.execute("UPDATE jobs SET paused = 1 WHERE sweep = ? AND state = 'waiting'", [sweep_id]).rowcount:
-            reason = f"{streak} jobs in a row failed with {run.verdict.summary}"
+            reason = f"{streak} jobs in a row failed: {run.verdict.summary}"
             db.execute(
                 "UPDATE sweeps SET paused_for = ?, untold = replace(untold, 'digest', 'pause') WHERE id = ?",
                 (reason, sweep_id),
