@@ -220,9 +220,10 @@ def _mismatch_in(calls: dict[int, Call], timeline: Timeline) -> Hypothesis | Non
     for rank, call in calls.items():
         sides[(call.name, call.size) == (shown.name, shown.size)].append(rank)
     note = "; ".join(f"{format_ranks(ranks)} called {describe_version(calls[ranks[0]])}" for ranks in sides.values())
-    what = "another shape" if calls[sides[False][0]].name == shown.name else "another call"
+    is_same_call = calls[sides[False][0]].name == shown.name
+    what = "brought another shape to" if is_same_call else "made a different call in place of"
     place = describe_call(calls[sides[False][0]], timeline.wait_graph)
-    summary = f"{format_ranks(odd)} brought {what} to {place}" if odd else f"the ranks disagree about {place}"
+    summary = f"{format_ranks(odd)} {what} {place}" if odd else f"the ranks disagree about {place}"
     return replace(_blame(timeline, "desync", odd, summary, [f"R{note[1:]}."]), location=shown.location)
 
 
