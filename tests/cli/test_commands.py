@@ -107,14 +107,20 @@ def test_logs_follow_until_the_run_ends(cli):
 
 @pytest.mark.slow
 def test_logs_follow_says_where_and_why_the_job_was_restarted(cli):
-    program = "test -e began && exec echo two; touch began; echo one; read x; kill -9 $$"
-    job = cli.start("run", "--retries=1", "--backoff=0s", "--", "sh", "-c", program, stdin=subprocess.PIPE)
+    program = "test -e began && exec echo two; touch began; echo one; read x; echo 1 > 1.pt; kill -9 $$"
+    options = ["--retries=1", "--backoff=0s", "--checkpoint=*.pt"]
+    job = cli.start("run", *options, "--", "sh", "-c", program, stdin=subprocess.PIPE)
     wait_until(lambda: cli.json("ls"))
     follower = cli.start("logs", "-f")
     assert follower.stdout.readline() == "one\n"
     job.communicate("\n")
-    said = "trainsitter: the job was restarted (killed by SIGKILL); attempt 2 follows\n"
-    assert follower.communicate() == ("two\n", said)
+    output, said = follower.communicate()
+    assert output == "two\n" and said.splitlines() == [
+        "trainsitter: the job was restarted from 1.pt (killed by SIGKILL); attempt 2 follows",
+        f"trainsitter: the run's state is succeeded; `trainsitter show {cli.last()['id']}` says more",
+    ]
+    assert cli("logs").stderr == "trainsitter: this is attempt 2; `--attempt 1` prints the one before\n"
+    assert cli("logs", "--attempt=2").stderr == cli("logs", "-f", "--json").stderr == ""
 
 
 @pytest.mark.slow

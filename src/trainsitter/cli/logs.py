@@ -68,6 +68,15 @@ def _open_readers(folders: list[Path], tail: int | None = None) -> list[OutputRe
     return [_reader_for_tail(folder, tail) for folder in folders]
 
 
+def _restart_notice(run: Run, number: int) -> str:
+    """Return the line that says why attempt `number` was started, and from which checkpoint."""
+    summary = next((past.summary for past in run.history if past.number == number - 1), None)
+    checkpoints = {each.number: each.checkpoint for each in (run.last_attempt, *run.history) if each}
+    source = f" from {checkpoints[number]}" if checkpoints.get(number) else ""
+    why = f" ({summary})" if summary else ""
+    return f"the job was restarted{source}{why}; attempt {number} follows"
+
+
 @click.command()
 @run_argument
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the run ends.")
@@ -119,6 +128,9 @@ def logs(
     views = [LogView(rank_filter, timestamps, as_json) for _ in folders]
     # One rank's last lines may lie anywhere in a shared log.
     readers = _open_readers(folders, tail if rank_filter is None else None)
+    tell = (lambda message: None) if as_json else say
+    if attempt is None and attempt_folder(nodes[0], number - 1).is_dir():
+        tell(f"this is attempt {number}; `--attempt {number - 1}` prints the one before")
     while True:
         has_later_attempt = run.attempts > number
         may_grow = follow and run.active and not has_later_attempt
@@ -129,13 +141,13 @@ def logs(
             refresh()
             run = store.get(run.id)
         elif follow and attempt is None and has_later_attempt:
-            if not as_json:
-                why = next((f" ({past.summary})" for past in run.history if past.number == number), "")
-                say(f"the job was restarted{why}; attempt {number + 1} follows")
             number += 1
+            tell(_restart_notice(run, number))
             folders, _ = _log_folders(nodes, number, rank)
             readers = _open_readers(folders)
         else:
             break
+    if follow and not run.active:
+        tell(f"the run's state is {run.state}; `trainsitter show {run.id}` says more")
     if rank_filter is not None and not any(view.shown for view in views):
         say(f"no line is marked as rank {rank}'s; `torchrun --tee 3` and `srun -l` mark every line")
