@@ -1,5 +1,6 @@
 import os
 import random
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,8 @@ import psutil
 import pytest
 from harness import TRAINSITTER, wait_until
 from support import script
+
+from trainsitter.process import table
 
 
 def test_bytes_pass_unchanged_and_separate(cli):
@@ -30,6 +33,22 @@ def test_an_error_is_stored_after_the_output_that_was_waiting_to_be_forwarded(cl
     assert run.stderr.readline() == "failed\n"
     assert run.communicate("\n")[0].split() == [str(n) for n in range(1, 30001)]
     assert cli("logs").stdout.endswith("\n29999\n30000\nfailed\n")
+
+
+@pytest.mark.parametrize(("first", "second"), [(1, 2), (2, 1)])
+def test_the_streams_are_stored_in_the_order_of_writing_however_late_they_are_read(cli, first, second):
+    job = f"while read n; do echo a$n >&{first}; echo b$n >&{second}; touch $n; done"
+    run = cli.start("run", "--", "sh", "-c", f"echo ready; {job}", stdin=subprocess.PIPE)
+    assert run.stdout.readline() == "ready\n"
+    for number in "0123456789":
+        run.send_signal(signal.SIGSTOP)
+        wait_until(lambda: all(table.entry(each.id).state == "T" for each in psutil.Process(run.pid).threads()))
+        print(number, file=run.stdin, flush=True)
+        wait_until(Path(number).exists)
+        run.send_signal(signal.SIGCONT)
+        assert run.stdout.readline()[1] == run.stderr.readline()[1] == number
+    run.communicate()
+    assert cli("logs").stdout.split() == ["ready", *(f"{letter}{n}" for n in range(10) for letter in "ab")]
 
 
 def test_output_is_forwarded_whole_and_at_once_between_lines_of_stderr(cli):

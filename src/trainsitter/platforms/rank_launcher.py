@@ -83,8 +83,7 @@ class _Rank:
             start_new_session=True,
             preexec_fn=signals.restore_mask,
         )
-        for channel in self.channels:
-            channel.start(self.log.add, lambda warning: None)
+        streams.start_channels(self.channels, self.log.add, lambda warning: None)
 
     def send(self, number: int) -> None:
         """Signal the rank's group, since it may be a shell. SIGUSR1 and SIGUSR2 go to the rank alone."""

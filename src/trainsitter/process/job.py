@@ -98,8 +98,7 @@ class Job:
         self.broadcast_detector = BroadcastDetector(in_our_group=self.on_terminal)
         self._leases = leases
         self.pid = self._spawn(command, {**environment, guardian.RUN_MARKER_VARIABLE: run_id})
-        for channel in self.channels:
-            channel.start(listener, self._warn)
+        streams.start_channels(self.channels, listener, self._warn)
         self.processes()
 
     def _spawn(self, command: Sequence[str], environment: Mapping[str, str]) -> int:

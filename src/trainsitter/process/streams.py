@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from trainsitter.guard import guard
+from trainsitter.process.arrivals import ArrivalOrder
 
 _CHUNK_SIZE = 1 << 18
 _SMALL_READ_SIZE = 2048
@@ -56,10 +57,8 @@ def _wait(wanted: dict[int, int]) -> None:
 class Channel:
     """Forwards one stream in a thread of its own, so that a blocked stdout holds up neither stderr nor signals."""
 
-    def __init__(self, target: int, follows: "Channel | None" = None) -> None:
-        """The listener gets this stream's output only after what was already waiting in the one that it `follows`."""
+    def __init__(self, target: int) -> None:
         self.target = target
-        self._follows = follows
         self.is_terminal = False
         self.mid_line = False
         self.blocked_since: float | None = None
@@ -74,6 +73,8 @@ class Channel:
         self._thread: threading.Thread | None = None
         self._reading = threading.Lock()
         self._read_ahead = bytearray()
+        self._other: Channel | None = None
+        self._arrivals: ArrivalOrder | None = None
         self._listener: Listener | None = None
         self._warn: Warn = lambda message: None
 
@@ -92,6 +93,15 @@ class Channel:
             fcntl.fcntl(read_end, fcntl.F_SETPIPE_SZ, _CHUNK_SIZE)
         return read_end, write_end
 
+    def keep_order_with(self, other: "Channel") -> None:
+        """When output waits in both streams, give the listener first the one that began to wait first.
+
+        Otherwise the order in the log would depend on which thread gets a CPU, and a verdict depends on that order.
+        """
+        self._other, other._other = other, self
+        self._arrivals = other._arrivals = ArrivalOrder([self.read_end, other.read_end])
+        other._reading = self._reading
+
     def copy_window_size(self) -> bool:
         """Copy the terminal's size to the pseudo-terminal. Return whether it changed."""
         with suppress(OSError):
@@ -102,9 +112,11 @@ class Channel:
                     return True
         return False
 
-    def start(self, listener: Listener, warn: Warn) -> None:
-        os.close(self.write_end)
+    def listen(self, listener: Listener, warn: Warn) -> None:
         self._listener, self._warn = listener, warn
+
+    def start(self) -> None:
+        os.close(self.write_end)
         self._thread = threading.Thread(target=self._forward, name="output", daemon=True)
         self._thread.start()
 
@@ -137,10 +149,13 @@ class Channel:
         with self._reading:
             self._listener = None  # The pipe may be closed now, so the other channel must leave it alone.
 
+    def _read_in_turn(self) -> bytes:
+        if self._other and self._arrivals and self._arrivals.take_earlier(self.read_end):
+            self._other._catch_up()
+        return self._read_and_notify()
+
     def _read_and_notify(self) -> bytes:
         data = os.read(self.read_end, _CHUNK_SIZE)
-        if data and self._follows is not None:
-            self._follows._catch_up()
         with guard("keeping the job's output") as keeping:
             if data and self._listener is not None:
                 self._listener(self.target, data)
@@ -150,11 +165,8 @@ class Channel:
         return data
 
     def _catch_up(self) -> None:
-        """Give the listener what waits in the pipe, and leave it to this channel's thread to forward.
-
-        Otherwise a traceback could be stored before a pipe's worth of earlier output, and be cut out of a short log.
-        """
-        with self._reading, suppress(OSError):
+        """Give the listener what waits in the pipe, and leave it to this channel's thread to forward."""
+        with suppress(OSError):
             if self._listener is not None and len(self._read_ahead) < _MAX_CATCH_UP:
                 self._read_ahead += self._read_and_notify()
                 self._wake()
@@ -181,7 +193,7 @@ class Channel:
             try:
                 with self._reading:
                     data, self._read_ahead = bytes(self._read_ahead), bytearray()
-                    return data or self._read_and_notify()
+                    return data or self._read_in_turn()
             except BlockingIOError:
                 if finishing:
                     self.still_held = True
@@ -202,6 +214,8 @@ class Channel:
         return self._thread is None or not self._thread.is_alive()
 
     def close(self) -> None:
+        if self._arrivals is not None:
+            self._arrivals.close(self.read_end)
         unused = [self.write_end] if self._thread is None else []
         for descriptor in (self.read_end, *self._interrupt, *unused):
             os.close(descriptor)
@@ -210,11 +224,20 @@ class Channel:
 def open_channels() -> list[Channel]:
     """Return a channel each for stdout and stderr, or one for both if they go to one place, to keep their order."""
     together = os.path.samestat(os.fstat(1), os.fstat(2)) and _same_access(1, 2)
-    stdout = Channel(1)
-    channels = [stdout] if together else [stdout, Channel(2, follows=stdout)]
+    channels = [Channel(1)] if together else [Channel(1), Channel(2)]
+    if not together:
+        channels[0].keep_order_with(channels[1])
     for channel in channels:
         channel.copy_window_size()
     return channels
+
+
+def start_channels(channels: list[Channel], listener: Listener, warn: Warn) -> None:
+    """Start forwarding. Every channel gets its listener first, since the thread of one may read for the other."""
+    for channel in channels:
+        channel.listen(listener, warn)
+    for channel in channels:
+        channel.start()
 
 
 def _same_access(first: int, second: int) -> bool:
