@@ -68,6 +68,12 @@ def _open_readers(folders: list[Path], tail: int | None = None) -> list[OutputRe
     return [_reader_for_tail(folder, tail) for folder in folders]
 
 
+def _chosen_attempt(run: Run, attempt: int | None) -> int:
+    if attempt is not None and attempt > run.attempts:
+        raise TrainsitterError(f"run {run.id} has no attempt {attempt}; it has made {run.attempts}")
+    return attempt or max(1, run.attempts)
+
+
 def _restart_notice(run: Run, number: int) -> str:
     """Return the line that says why attempt `number` was started, and from which checkpoint."""
     summary = next((past.summary for past in run.history if past.number == number - 1), None)
@@ -121,9 +127,7 @@ def logs(
     """
     store, run, refresh = open_run(reference, logs=True)
     nodes = _chosen_nodes(store, run, node)
-    if attempt is not None and attempt > run.attempts:
-        raise TrainsitterError(f"run {run.id} has no attempt {attempt}; it has made {run.attempts}")
-    number = attempt or max(1, run.attempts)
+    number = _chosen_attempt(run, attempt)
     folders, rank_filter = _log_folders(nodes, number, rank)
     views = [LogView(rank_filter, timestamps, as_json) for _ in folders]
     # One rank's last lines may lie anywhere in a shared log.
