@@ -12,6 +12,11 @@ import pytest
 from harness import kill_tree, wait_until
 from support import script
 
+from trainsitter.model.job_snapshot import JobSnapshot, ProcessSnapshot
+from trainsitter.model.run import Placement
+from trainsitter.store.buckets import Folder
+from trainsitter.supervise.nodes.coordinator import join_run
+
 HEAD = """
 import os, sys, time
 rank = int(os.environ["RANK"])
@@ -152,6 +157,25 @@ time.sleep(999)
     Path("stall").touch()
     assert [node.wait() for node in nodes] == [124, 124]
     assert [gist(body["verdict"]) for body in web.bodies if body["verdict"]] == [("hang", 1, "n1")]
+
+
+def test_a_node_that_stalls_while_the_stalls_are_listed_is_not_left_out(tmp_path, monkeypatch):
+    places = [Placement(platform="", node=node, nodes=2) for node in (0, 1)]
+    first, second = (join_run([Folder(tmp_path)], place, "run", f"n{place.node}").attempt for place in places)
+    list_names = first.files.names_in
+
+    def stall(rank):
+        process = ProcessSnapshot(pid=9, parent=1, host=f"n{rank}", name="python", role="main", rank=rank, state="S")
+        return JobSnapshot(time=1, processes=[process])
+
+    def list_and_let_the_second_stall(folder):
+        names = list_names(folder)
+        second.stalls.share(stall(1))
+        return names
+
+    monkeypatch.setattr(first.files, "names_in", list_and_let_the_second_stall)
+    whole = wait_until(lambda: first.stalls.share(stall(0)))
+    assert [process.rank for process in whole.processes] == [0, 1]
 
 
 @pytest.mark.slow

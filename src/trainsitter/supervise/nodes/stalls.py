@@ -5,7 +5,7 @@ from itertools import count
 
 from trainsitter.model.job_snapshot import EndedRank, JobSnapshot, merge_snapshots
 from trainsitter.store.shared_store import SharedStore
-from trainsitter.supervise.nodes.attempt_files import AttemptFiles
+from trainsitter.supervise.nodes.attempt_files import AttemptFiles, node_numbers
 from trainsitter.supervise.nodes.members import Members
 from trainsitter.supervise.nodes.report_exchange import ReportExchange
 
@@ -33,7 +33,7 @@ class JointStalls:
             files.put(self._own_name, snapshot)
         stalls = sorted(files.names_in(_STALLS))
         ended = self._reports.nodes()
-        moving = members.check_liveness(members.expected() - files.nodes_in(_STALLS) - ended)
+        moving = members.check_liveness(members.expected() - node_numbers(stalls) - ended)
         if members.is_alone:
             return snapshot
         if not moving.are_all_lost:
