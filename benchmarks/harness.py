@@ -133,7 +133,8 @@ def supervised(command, *options, timeout=200):
 
 def diagnosed(log):
     """The verdict on a log's bytes. They go to standard input, since a file's name can hint at the cause."""
-    return json.loads(subprocess.run([TRAINSITTER, "diagnose", "--json", "-"], input=log, capture_output=True).stdout)
+    done = subprocess.run([TRAINSITTER, "diagnose", "--json", "-"], input=log, capture_output=True, check=True)
+    return json.loads(done.stdout)
 
 
 def store_runs(count):

@@ -114,7 +114,7 @@ def test_logs_follow_says_where_and_why_the_job_was_restarted(cli):
     follower = cli.start("logs", "-f")
     assert follower.stdout.readline() == "one\n"
     job.communicate("\n")
-    output, said = follower.communicate()
+    output, said = follower.communicate(timeout=30)
     assert output == "two\n" and said.splitlines() == [
         "trainsitter: the job was restarted from 1.pt (killed by SIGKILL); attempt 2 follows",
         f"trainsitter: the run's state is succeeded; `trainsitter show {cli.last()['id']}` says more",
